@@ -1,0 +1,92 @@
+"""What the GPU and TPU kernels share around the launch: the layout of rows, and the passes."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxact_kernels.maths.program import CLASS_OPERANDS, RowProgram, Tile, merge, widen
+
+DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+
+class Rows:
+    """Operands reshaped to `(*groups, width)`, or `(*groups, 1)` for one value per row.
+
+    Neighbouring axes merge into one group unless an operand is broadcast along just one of them,
+    so that a broadcast mask keeps its small size.
+    """
+
+    def __init__(self, operands: Tile, axes: Sequence[int]) -> None:
+        self._shape = jnp.broadcast_shapes(*(value.shape for value in operands.values()))
+        self._axes = tuple(axes)
+        row_axes = [axis for axis in range(len(self._shape)) if axis not in axes]
+        self._order = (*row_axes, *axes)
+        class_shape = [self._shape[axis] for axis in axes]
+        self.width = math.prod(class_shape)
+
+        wide = {
+            name: value
+            for name, value in operands.items()
+            if name in CLASS_OPERANDS
+            and (self.width == 1 or any(value.shape[axis] > 1 for axis in axes))
+        }
+        by_pattern = itertools.groupby(
+            (axis for axis in row_axes if self._shape[axis] > 1),
+            lambda axis: [value.shape[axis] == 1 for value in wide.values()],
+        )
+        groups = [list(group) for _, group in by_pattern] or [[]]
+        self.groups = tuple(math.prod(self._shape[axis] for axis in group) for group in groups)
+
+        self.per_class: Tile = {}
+        self.per_row: Tile = {}
+        for name, value in operands.items():
+            moved = value.transpose(self._order)
+            if name in wide:
+                sizes = [math.prod(value.shape[axis] for axis in group) for group in groups]
+                moved = jnp.broadcast_to(moved, (*moved.shape[: len(row_axes)], *class_shape))
+                self.per_class[name] = moved.reshape(*sizes, self.width)
+            else:
+                moved = jnp.broadcast_to(moved, self._moved_shape(per_row=True))
+                self.per_row[name] = widen(moved.reshape(*self.groups, 1))
+
+    def _moved_shape(self, per_row: bool) -> list[int]:
+        return [1 if per_row and axis in self._axes else self._shape[axis] for axis in self._order]
+
+    def restore(self, value: Array, per_row: bool) -> Array:
+        """A kernel's result in the caller's layout."""
+        inverse = [self._order.index(axis) for axis in range(len(self._order))]
+        return value.reshape(self._moved_shape(per_row)).transpose(inverse)
+
+
+class Kernel(Protocol):
+    """One launch over all rows, which reduces them, maps them, or both.
+
+    Returns the state of each part of each row, shaped `(*groups, parts)`, and the emitted arrays.
+    """
+
+    def __call__(
+        self, program: RowProgram, rows: Rows, per_row: Tile, *, reduce: bool, emit: bool
+    ) -> tuple[Tile, Tile]: ...
+
+
+def launch(kernel: Kernel, program: RowProgram, rows: Rows, one_launch: bool) -> Tile:
+    """The outputs of `program`. Without `one_launch`, a reducing launch precedes a mapping one."""
+    emits = bool(program.class_outputs())
+    values: Tile = {}
+    emitted: Tile = {}
+    if program.reduces:
+        state, emitted = kernel(program, rows, rows.per_row, reduce=True, emit=emits and one_launch)
+        if next(iter(state.values())).shape[-1] > 1:
+            maximum = functools.partial(jnp.max, axis=-1, keepdims=True)
+            total = functools.partial(jnp.sum, axis=-1, keepdims=True)
+            state = merge(program, rows.per_row, state, maximum, total)
+        values = program.finish(rows.per_row, state)
+    if emits and not emitted:
+        _, emitted = kernel(program, rows, rows.per_row | values, reduce=False, emit=True)
+    outputs = {name: rows.restore(values[name], per_row=True) for name in program.row_outputs()}
+    return outputs | {name: rows.restore(value, per_row=False) for name, value in emitted.items()}

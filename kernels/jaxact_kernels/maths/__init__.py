@@ -1,0 +1,1 @@
+"""The formulas of every row operation, as elementwise functions on tiles."""

@@ -1,0 +1,77 @@
+"""KL(q || p) as `sum(p - q - q * log(p / q))`, whose terms are all positive, and its gradients.
+
+`p` comes from "x" and `q` from "target_x", each with its own "max", "rest" and "log_total".
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxact_kernels.maths.logits import locate, masked
+from jaxact_kernels.maths.program import RowProgram, Tile, lowest, scaled
+from jaxact_kernels.maths.series import exp_remainder
+
+
+class _Comparison(NamedTuple):
+    term: Array
+    p_slope: Array  # of the term in log(p)
+    q_slope: Array  # of the term in log(q)
+    p_gap: Array
+    q_gap: Array
+
+
+def _compare(tile: Tile) -> _Comparison:
+    model, target = locate(tile), locate(tile, "target_")
+    p_gap, q_gap = (jnp.maximum(classes.gap, lowest(classes.gap)) for classes in (model, target))
+    p = model.exp * jnp.exp(-tile["log_total"])
+    q = target.exp * jnp.exp(-tile["target_log_total"])
+    both = model.live & target.live
+    log_ratio = (p_gap - q_gap) - (tile["log_total"] - tile["target_log_total"])
+    close = both & (jnp.abs(log_ratio) < 0.5)
+    small = jnp.where(close, log_ratio, 0.0)
+    remainder = exp_remainder(small)
+    q_slope = -q * jnp.where(both, log_ratio, 0.0)
+    term = jnp.where(close, q * remainder, p - q + q_slope)
+    term = term + jnp.where(target.live & ~model.live, jnp.inf, 0.0)
+    p_slope = jnp.where(close, q * (small + remainder), p - q)
+    return _Comparison(term, p_slope, q_slope, p_gap, q_gap)
+
+
+@dataclasses.dataclass(frozen=True)
+class Divergence(RowProgram):
+    def row_outputs(self) -> tuple[str, ...]:
+        return ("divergence",)
+
+    def terms(self, tile: Tile) -> Tile:
+        return {"divergence": _compare(tile).term}
+
+
+@dataclasses.dataclass(frozen=True)
+class DivergenceGradient(RowProgram):
+    """The gradient in "x" or in "target_x", with both normalisers held fixed."""
+
+    operand: str
+
+    reduces = False
+
+    def class_outputs(self) -> dict[str, str]:
+        return {"gradient": self.operand}
+
+    def emit(self, tile: Tile) -> Tile:
+        compared = _compare(tile)
+        slope = compared.p_slope if self.operand == "x" else compared.q_slope
+        return {"gradient": masked(scaled(tile["g_divergence"], tile) * slope, tile, 0.0)}
+
+
+@dataclasses.dataclass(frozen=True)
+class DivergenceScaleSlope(RowProgram):
+    """The derivative in the logarithm of "scale", with both normalisers held fixed."""
+
+    def row_outputs(self) -> tuple[str, ...]:
+        return ("slope",)
+
+    def terms(self, tile: Tile) -> Tile:
+        compared = _compare(tile)
+        return {"slope": compared.p_slope * compared.p_gap + compared.q_slope * compared.q_gap}

@@ -1,0 +1,151 @@
+"""What a row operation tells a back end, and the online reduction that every back end runs."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+# Named arrays that broadcast against each other. An option that is off has no entry.
+Tile = dict[str, Array]
+
+# The operands that can differ along a row. All others hold one value per row.
+CLASS_OPERANDS = frozenset({"x", "target_x", "y", "g", "where", "weights", "b"})
+
+
+@dataclasses.dataclass(frozen=True)
+class RowProgram:
+    """A row operation in up to four elementwise steps: `peak`, `terms`, `finish` and `emit`.
+
+    A back end moves the data and does the reductions. Its state for a row is the sums of the
+    `terms` so far, and under "max" the largest `peak` so far, to which those sums are relative.
+    """
+
+    has_peak: ClassVar[bool] = False
+    reduces: ClassVar[bool] = True
+
+    def row_outputs(self) -> tuple[str, ...]:
+        """Those results of `finish` that the caller receives."""
+        return ()
+
+    def class_outputs(self) -> dict[str, str]:
+        """The results of `emit`, each with the operand whose dtype it is rounded to."""
+        return {}
+
+    def peak(self, tile: Tile) -> Array:
+        """The values whose maximum the terms are relative to."""
+        raise NotImplementedError
+
+    def terms(self, tile: Tile) -> Tile:
+        """The values to sum along the row. With a peak, `tile["max"]` holds its maximum."""
+        raise NotImplementedError
+
+    def rebase(self, sums: Tile, gap: Array, overtaken: Array) -> Tile:
+        """The sums relative to a new maximum, from which the old one lies at `gap` <= 0."""
+        raise NotImplementedError
+
+    def finish(self, row: Tile, state: Tile) -> Tile:
+        """Values per row, from the per-row operands and the final state."""
+        return state
+
+    def emit(self, tile: Tile) -> Tile:
+        """Values per class. The tile includes the results of `finish`."""
+        return {}
+
+
+def working_dtype(dtype: DTypeLike) -> jnp.dtype:
+    """The dtype to compute in: float32 for every narrower float."""
+    return jnp.dtype(dtype if jnp.dtype(dtype).itemsize > 4 else jnp.float32)
+
+
+def widen(x: Array) -> Array:
+    """Floats in their working dtype, anything else unchanged."""
+    return x.astype(working_dtype(x.dtype)) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+def lowest(x: Array) -> float:
+    """The least finite value. As the maximum of an empty row it keeps `-inf - max` from NaN."""
+    return float(jnp.finfo(x.dtype).min)
+
+
+def scaled(value: Array, tile: Tile) -> Array:
+    """`value` over the temperature."""
+    return value * tile["scale"] if "scale" in tile else value
+
+
+def rebased(program: RowProgram, row: Tile, state: Tile, peak: Array, overtaken: Array) -> Tile:
+    """The sums of `state` relative to `peak`; they stay as they are unless `overtaken`."""
+    old, floor = state["max"], lowest(peak)
+    moves = overtaken & (old != jnp.inf)
+    difference = jnp.where(moves, old, 0.0) - jnp.where(moves, peak, 0.0)
+    gap = jnp.maximum(scaled(jnp.maximum(difference, floor), row), floor)
+    sums = {name: value for name, value in state.items() if name != "max"}
+    return program.rebase(sums, gap, overtaken)
+
+
+def absorb(
+    program: RowProgram,
+    row: Tile,
+    state: Tile | None,
+    tiles: Sequence[Tile],
+    maximum: Callable[[Array], Array],
+    total: Callable[[Array], Array],
+) -> Tile:
+    """The state after `tiles`. A tile's optional "valid" entry is False on lanes to leave out."""
+
+    def valid(tile: Tile, value: Array, otherwise: float) -> Array:
+        return jnp.where(tile["valid"], value, otherwise) if "valid" in tile else value
+
+    peak: Tile = {}
+    if program.has_peak:
+        peaks = [maximum(valid(tile, program.peak(row | tile), -jnp.inf)) for tile in tiles]
+        top = functools.reduce(jnp.maximum, peaks)
+        peak["max"] = jnp.maximum(top, lowest(top) if state is None else state["max"])
+        if state is not None:
+            state = rebased(program, row, state, peak["max"], state["max"] < peak["max"])
+    for tile in tiles:
+        terms = program.terms(row | tile | peak)
+        sums = {name: total(valid(tile, term, 0.0)) for name, term in terms.items()}
+        state = sums if state is None else {name: state[name] + sums[name] for name in sums}
+    assert state is not None
+    return state | peak
+
+
+def empty_state(program: RowProgram, operands: Tile) -> dict[str, float]:
+    """The state of a row with nothing absorbed."""
+
+    def first_state(tile: Tile) -> Tile:
+        wide = {name: widen(value) for name, value in tile.items()}
+        return absorb(program, {}, None, [wide], jnp.max, jnp.sum)
+
+    scalars = {name: jax.ShapeDtypeStruct((), value.dtype) for name, value in operands.items()}
+    state = jax.eval_shape(first_state, scalars | {"column": jax.ShapeDtypeStruct((), jnp.int32)})
+    return {name: lowest(value) if name == "max" else 0.0 for name, value in state.items()}
+
+
+def merge(
+    program: RowProgram,
+    row: Tile,
+    states: Tile,
+    maximum: Callable[[Array], Array],
+    total: Callable[[Array], Array],
+) -> Tile:
+    """One state from those of a row's parts, over which `maximum` and `total` reduce.
+
+    Ordinary autodiff applies. A part that alone holds the maximum passes through untouched, so
+    that the derivatives of a confident row do not cancel.
+    """
+    peak: Tile = {}
+    if program.has_peak:
+        own = states["max"]
+        top = maximum(jax.lax.stop_gradient(own))
+        leads = ~(own < top)
+        alone = total(leads.astype(jnp.int32)) == 1
+        leaders = total(jnp.where(leads, own, 0.0))
+        peak["max"] = jnp.where(alone | jnp.isnan(leaders), leaders, top)
+        states = rebased(program, row, states, peak["max"], ~(leads & alone))
+    return {name: total(value) for name, value in states.items()} | peak

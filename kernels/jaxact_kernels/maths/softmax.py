@@ -1,0 +1,113 @@
+"""Softmax and log-softmax, forward and backward."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxact_kernels.maths.logits import is_empty, locate, logits, masked, nonempty
+from jaxact_kernels.maths.program import RowProgram, Tile, scaled
+from jaxact_kernels.maths.series import log1p
+from jaxact_kernels.maths.statistics import Statistics
+
+# Far enough above one half that two rounded probabilities cannot both exceed it.
+_WINNER_PROBABILITY = 0.75
+
+
+def _gap(tile: Tile) -> Array:
+    x = logits(tile)
+    # The select stops a caller's multiply from fusing with this subtraction.
+    return scaled(jnp.where(x > tile["max"], tile["max"], x) - tile["max"], tile)
+
+
+@dataclasses.dataclass(frozen=True)
+class Softmax(RowProgram):
+    """`y = exp(gap) / sum(exp(gap))`."""
+
+    has_peak = True
+
+    def class_outputs(self) -> dict[str, str]:
+        return {"y": "x"}
+
+    def peak(self, tile: Tile) -> Array:
+        return logits(tile)
+
+    def terms(self, tile: Tile) -> Tile:
+        return {"total": jnp.exp(_gap(tile))}
+
+    def rebase(self, sums: Tile, gap: Array, overtaken: Array) -> Tile:
+        return {"total": sums["total"] * jnp.exp(gap)}
+
+    def finish(self, row: Tile, state: Tile) -> Tile:
+        total = jnp.where(state["total"] == 0.0, 1.0, state["total"])
+        return {"max": state["max"], "reciprocal": 1.0 / total}
+
+    def emit(self, tile: Tile) -> Tile:
+        return {"y": masked(jnp.exp(_gap(tile)) * tile["reciprocal"], tile, 0.0)}
+
+
+@dataclasses.dataclass(frozen=True)
+class SoftmaxGradient(RowProgram):
+    """`dx = y * (g - sum(y * g))`, with `g` measured from the winner's so that nothing cancels.
+
+    A class with `y == 0` is left out, which covers masks without reading them.
+    """
+
+    def class_outputs(self) -> dict[str, str]:
+        return {"dx": "y"}
+
+    def terms(self, tile: Tile) -> Tile:
+        y = tile["y"]
+        g, winner = jnp.where(y == 0.0, 0.0, tile["g"]), y > _WINNER_PROBABILITY
+        others = jnp.where(winner, 0.0, y)
+        return {"others": others, "others_g": others * g, "winner_g": jnp.where(winner, g, 0.0)}
+
+    def finish(self, row: Tile, state: Tile) -> Tile:
+        mean = state["others_g"] - state["winner_g"] * state["others"]
+        return {"winner_g": state["winner_g"], "mean": mean}
+
+    def emit(self, tile: Tile) -> Tile:
+        y = tile["y"]
+        g = jnp.where(y == 0.0, 0.0, tile["g"])
+        centred = jnp.where(y > _WINNER_PROBABILITY, 0.0, g - tile["winner_g"]) - tile["mean"]
+        return {"dx": jnp.where(y == 0.0, 0.0, scaled(y * centred, tile))}
+
+
+@dataclasses.dataclass(frozen=True)
+class LogSoftmax(Statistics):
+    """`y = gap - log1p(rest)`, and the statistics for the backward pass."""
+
+    def class_outputs(self) -> dict[str, str]:
+        return {"y": "x"}
+
+    def finish(self, row: Tile, state: Tile) -> Tile:
+        values = super().finish(row, state)
+        return values | {"log_total": log1p(nonempty(values["rest"]))}
+
+    def emit(self, tile: Tile) -> Tile:
+        return {"y": masked(_gap(tile) - tile["log_total"], tile, -jnp.inf)}
+
+
+@dataclasses.dataclass(frozen=True)
+class LogSoftmaxGradient(RowProgram):
+    """`dx = g - p * sum(g)`; for the winner, the same value as `p * (g * rest - sum(other g))`."""
+
+    def class_outputs(self) -> dict[str, str]:
+        return {"dx": "x"}
+
+    def terms(self, tile: Tile) -> Tile:
+        g, winner = masked(tile["g"], tile, 0.0), locate(tile).winner
+        return {"winner_g": jnp.where(winner, g, 0.0), "others_g": jnp.where(winner, 0.0, g)}
+
+    def finish(self, row: Tile, state: Tile) -> Tile:
+        rest, winner_g, others_g = nonempty(row["rest"]), state["winner_g"], state["others_g"]
+        return {
+            "exp_factor": (winner_g + others_g) / (1.0 + rest),
+            "winner_dx": (winner_g * rest - others_g) / (1.0 + rest),
+        }
+
+    def emit(self, tile: Tile) -> Tile:
+        classes = locate(tile)
+        others_dx = masked(tile["g"], tile, 0.0) - classes.exp * tile["exp_factor"]
+        dx = scaled(jnp.where(classes.winner, tile["winner_dx"], others_dx), tile)
+        return {"dx": masked(jnp.where(is_empty(tile["rest"]), 0.0, dx), tile, 0.0)}
