@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxact_kernels.maths.program import CLASS_OPERANDS, RowProgram, Tile, merge, widen
 
@@ -23,7 +25,7 @@ class Rows:
 
     def __init__(self, operands: Tile, axes: Sequence[int]) -> None:
         self._shape = jnp.broadcast_shapes(*(value.shape for value in operands.values()))
-        self._axes = tuple(axes)
+        axes = self._axes = tuple(axis % len(self._shape) for axis in axes)
         row_axes = [axis for axis in range(len(self._shape)) if axis not in axes]
         self._order = (*row_axes, *axes)
         class_shape = [self._shape[axis] for axis in axes]
@@ -41,6 +43,8 @@ class Rows:
         )
         groups = [list(group) for _, group in by_pattern] or [[]]
         self.groups = tuple(math.prod(self._shape[axis] for axis in group) for group in groups)
+
+        self.count = math.prod(self.groups)
 
         self.per_class: Tile = {}
         self.per_row: Tile = {}
@@ -63,6 +67,25 @@ class Rows:
         return value.reshape(self._moved_shape(per_row)).transpose(inverse)
 
 
+def as_stored(value: Array, mask_dtype: DTypeLike) -> Array:
+    """`value` as a kernel can load it: neither back end loads arrays of bools."""
+    return value.astype(mask_dtype) if value.dtype == bool else value
+
+
+def as_loaded(stored: Tile, operands: Tile) -> Tile:
+    """Loaded values as the tile maths expects them."""
+    return {
+        name: value.astype(jnp.int32) != 0 if operands[name].dtype == bool else widen(value)
+        for name, value in stored.items()
+    }
+
+
+def output_type(shape: Sequence[int], dtype: DTypeLike, operands: Tile) -> jax.ShapeDtypeStruct:
+    """An output that, inside `shard_map`, varies over devices as the operands do."""
+    varying = jax.typeof(next(iter(operands.values()))).manual_axis_type
+    return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=varying)
+
+
 class Kernel(Protocol):
     """One launch over all rows, which reduces them, maps them, or both.
 
@@ -81,11 +104,12 @@ def launch(kernel: Kernel, program: RowProgram, rows: Rows, one_launch: bool) ->
     emitted: Tile = {}
     if program.reduces:
         state, emitted = kernel(program, rows, rows.per_row, reduce=True, emit=emits and one_launch)
-        if next(iter(state.values())).shape[-1] > 1:
+        if any(value.shape[-1] > 1 for value in state.values()):
             maximum = functools.partial(jnp.max, axis=-1, keepdims=True)
             total = functools.partial(jnp.sum, axis=-1, keepdims=True)
             state = merge(program, rows.per_row, state, maximum, total)
-        values = program.finish(rows.per_row, state)
+        if state:
+            values = program.finish(rows.per_row, state)
     if emits and not emitted:
         _, emitted = kernel(program, rows, rows.per_row | values, reduce=False, emit=True)
     outputs = {name: rows.restore(values[name], per_row=True) for name in program.row_outputs()}

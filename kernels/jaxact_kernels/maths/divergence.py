@@ -18,8 +18,7 @@ class _Comparison(NamedTuple):
     term: Array
     p_slope: Array  # of the term in log(p)
     q_slope: Array  # of the term in log(q)
-    p_gap: Array
-    q_gap: Array
+    q: Array
 
 
 def _compare(tile: Tile) -> _Comparison:
@@ -36,7 +35,7 @@ def _compare(tile: Tile) -> _Comparison:
     term = jnp.where(close, q * remainder, p - q + q_slope)
     term = term + jnp.where(target.live & ~model.live, jnp.inf, 0.0)
     p_slope = jnp.where(close, q * (small + remainder), p - q)
-    return _Comparison(term, p_slope, q_slope, p_gap, q_gap)
+    return _Comparison(term, p_slope, q_slope, q)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Divergence(RowProgram):
 
 @dataclasses.dataclass(frozen=True)
 class DivergenceGradient(RowProgram):
-    """The gradient in "x" or in "target_x", with both normalisers held fixed."""
+    """The gradient in "x" or in "target_x", given the row's "divergence"."""
 
     operand: str
 
@@ -61,17 +60,7 @@ class DivergenceGradient(RowProgram):
 
     def emit(self, tile: Tile) -> Tile:
         compared = _compare(tile)
-        slope = compared.p_slope if self.operand == "x" else compared.q_slope
+        slope = compared.p_slope
+        if self.operand == "target_x":
+            slope = compared.q_slope - compared.q * tile["divergence"]
         return {"gradient": masked(scaled(tile["g_divergence"], tile) * slope, tile, 0.0)}
-
-
-@dataclasses.dataclass(frozen=True)
-class DivergenceScaleSlope(RowProgram):
-    """The derivative in the logarithm of "scale", with both normalisers held fixed."""
-
-    def row_outputs(self) -> tuple[str, ...]:
-        return ("slope",)
-
-    def terms(self, tile: Tile) -> Tile:
-        compared = _compare(tile)
-        return {"slope": compared.p_slope * compared.p_gap + compared.q_slope * compared.q_gap}

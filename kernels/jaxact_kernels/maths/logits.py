@@ -55,6 +55,10 @@ def is_confident(rest: Array) -> Array:
     return rest < _CONFIDENT_REST
 
 
+def is_winner(gap: Array, rest: Array) -> Array:
+    return (gap >= _WINNER_GAP) & is_confident(rest)
+
+
 def nonempty(rest: Array) -> Array:
     """`rest`, made safe for `log1p` and for division by `1 + rest`."""
     return jnp.where(is_empty(rest), 0.0, rest)
@@ -72,7 +76,7 @@ class Classes(NamedTuple):
         return jnp.where(self.live, jnp.exp(self.gap), 0.0)
 
 
-def locate(tile: Tile, prefix: str = "", winner_gap: float = _WINNER_GAP) -> Classes:
+def locate(tile: Tile, prefix: str = "") -> Classes:
     """The classes of `tile["x"]` against "max" and "rest", safe to differentiate to any order.
 
     The derivative of "max" is the winner's own. Its gap is then constant, and saying so keeps
@@ -82,5 +86,13 @@ def locate(tile: Tile, prefix: str = "", winner_gap: float = _WINNER_GAP) -> Cla
     live = x != -jnp.inf
     # The select also stops a caller's multiply from fusing with this subtraction.
     gap = scaled(jnp.where(live, capped(x, tile), peak) - peak, tile)
-    winner = live & (gap >= winner_gap) & is_confident(tile[prefix + "rest"])
+    winner = live & is_winner(gap, tile[prefix + "rest"])
     return Classes(live, winner, jnp.where(winner, 0.0, gap))
+
+
+def probabilities(tile: Tile, classes: Classes | None = None) -> Array:
+    """The softmax, given "max" and "rest", safe to differentiate to any order."""
+    classes = classes or locate(tile)
+    counted = classes.live | jnp.isnan(tile["rest"])
+    y = classes.exp * (1.0 / (1.0 + nonempty(tile["rest"])))
+    return masked(jnp.where(counted, y, 0.0), tile, 0.0)

@@ -1,12 +1,13 @@
 """What a row operation tells a back end, and the online reduction that every back end runs."""
 
 import dataclasses
-import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -67,6 +68,23 @@ def widen(x: Array) -> Array:
     return x.astype(working_dtype(x.dtype)) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
+def narrow(x: Array, dtype: DTypeLike) -> Array:
+    """`x` rounded to `dtype`, saturating if that has no infinity."""
+    if not np.isinf(np.array(np.inf).astype(dtype)):
+        x = jnp.clip(x, float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max))
+    return x.astype(dtype)
+
+
+def whole_tile(operands: Tile, axis: int) -> Tile:
+    """Whole arrays as one tile, with their classes along `axis`."""
+    tile = jax.tree.map(widen, operands)
+    if "label" in tile:
+        shape = [1] * tile["x"].ndim
+        shape[axis] = tile["x"].shape[axis]
+        tile["column"] = jax.lax.broadcasted_iota(jnp.int32, shape, axis % len(shape))
+    return tile
+
+
 def lowest(x: Array) -> float:
     """The least finite value. As the maximum of an empty row it keeps `-inf - max` from NaN."""
     return float(jnp.finfo(x.dtype).min)
@@ -92,38 +110,44 @@ def absorb(
     row: Tile,
     state: Tile | None,
     tiles: Sequence[Tile],
-    maximum: Callable[[Array], Array],
-    total: Callable[[Array], Array],
+    maximum: Callable[[list[Array]], Array],
+    total: Callable[[list[Tile]], Tile],
 ) -> Tile:
-    """The state after `tiles`. A tile's optional "valid" entry is False on lanes to leave out."""
+    """The state after `tiles`, given how to reduce their peaks and their terms.
+
+    A tile's optional "valid" entry is False on lanes to leave out.
+    """
 
     def valid(tile: Tile, value: Array, otherwise: float) -> Array:
         return jnp.where(tile["valid"], value, otherwise) if "valid" in tile else value
 
     peak: Tile = {}
     if program.has_peak:
-        peaks = [maximum(valid(tile, program.peak(row | tile), -jnp.inf)) for tile in tiles]
-        top = functools.reduce(jnp.maximum, peaks)
+        top = maximum([valid(tile, program.peak(row | tile), -jnp.inf) for tile in tiles])
         peak["max"] = jnp.maximum(top, lowest(top) if state is None else state["max"])
         if state is not None:
             state = rebased(program, row, state, peak["max"], state["max"] < peak["max"])
-    for tile in tiles:
-        terms = program.terms(row | tile | peak)
-        sums = {name: total(valid(tile, term, 0.0)) for name, term in terms.items()}
-        state = sums if state is None else {name: state[name] + sums[name] for name in sums}
-    assert state is not None
-    return state | peak
+    sums = total(
+        [
+            {
+                name: valid(tile, term, 0.0)
+                for name, term in program.terms(row | tile | peak).items()
+            }
+            for tile in tiles
+        ]
+    )
+    return peak | {name: sums[name] if state is None else state[name] + sums[name] for name in sums}
 
 
 def empty_state(program: RowProgram, operands: Tile) -> dict[str, float]:
     """The state of a row with nothing absorbed."""
 
     def first_state(tile: Tile) -> Tile:
-        wide = {name: widen(value) for name, value in tile.items()}
-        return absorb(program, {}, None, [wide], jnp.max, jnp.sum)
+        only = operator.itemgetter(0)
+        return absorb(program, {}, None, [jax.tree.map(widen, tile)], only, only)
 
     scalars = {name: jax.ShapeDtypeStruct((), value.dtype) for name, value in operands.items()}
-    state = jax.eval_shape(first_state, scalars | {"column": jax.ShapeDtypeStruct((), jnp.int32)})
+    state = jax.eval_shape(first_state, scalars)
     return {name: lowest(value) if name == "max" else 0.0 for name, value in state.items()}
 
 
@@ -149,3 +173,12 @@ def merge(
         peak["max"] = jnp.where(alone | jnp.isnan(leaders), leaders, top)
         states = rebased(program, row, states, peak["max"], ~(leads & alone))
     return {name: total(value) for name, value in states.items()} | peak
+
+
+def merge_pair(program: RowProgram, row: Tile, first: Tile, second: Tile) -> Tile:
+    """`merge` for two states that cannot be stacked. Not to be differentiated."""
+    peak: Tile = {}
+    if program.has_peak:
+        top = peak["max"] = jnp.maximum(first["max"], second["max"])
+        first, second = (rebased(program, row, s, top, s["max"] < top) for s in (first, second))
+    return {name: first[name] + second[name] for name in first} | peak

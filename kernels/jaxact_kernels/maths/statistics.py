@@ -30,7 +30,7 @@ def _class_weights(tile: Tile, weighting: Weighting, live: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Statistics(RowProgram):
-    """ "max" and "rest"; on request the mean gap, and the weighted sum of the gaps.
+    """The row's "max" and "rest"; on request the mean gap, and the weighted sum of the gaps.
 
     The classes at the maximum are summed apart from those below it: added to their 1, the small
     terms of a confident row would be rounded away.
@@ -73,7 +73,7 @@ class Statistics(RowProgram):
         factor, total = jnp.exp(gap), sums["top"] + sums["below"]
         moved = {"top": jnp.zeros_like(total), "below": total * factor}
         if self.mean_gap:
-            moved["moment"] = sums["moment"] * factor + moved["below"] * gap
+            moved["moment"] = sums["moment"] * factor + total * (factor * gap)
         if self.weighting:
             weight = sums["top_weight"] + sums["below_weight"]
             moved["top_weight"], moved["below_weight"] = jnp.zeros_like(weight), weight

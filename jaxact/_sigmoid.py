@@ -1,0 +1,119 @@
+"""The sigmoid family. These stay plain XLA, so that they fuse with their neighbours."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxact._arguments import as_floats, is_complex
+from jaxact._derivatives import Backward, differentiable
+from jaxact_kernels.maths.program import Tile, narrow, widen
+from jaxact_kernels.maths.series import exp_remainder, log1p_small
+
+Elementwise = Callable[[Array], Array]
+
+
+def _with_slope(value: Elementwise, slope: Elementwise) -> Elementwise:
+    """`value` with the derivative `slope`, both computed in the working dtype and rounded once."""
+
+    def forward(_: None, operands: Tile) -> Tile:
+        return {"y": narrow(value(widen(operands["x"])), operands["x"].dtype)}
+
+    def backward(_: None, step: Backward) -> Tile:
+        return {"x": widen(step.cotangents["y"]) * slope(widen(step.operands["x"]))}
+
+    rule = differentiable(forward, backward)
+    return lambda x: rule(None, {"x": x})["y"]
+
+
+def softplus_value(x: Array) -> Array:
+    return jnp.maximum(x, 0.0) + log1p_small(jnp.exp(-jnp.abs(x)))
+
+
+def _sigmoid_slope_value(x: Array) -> Array:
+    e = jnp.exp(-jnp.abs(x))
+    return e / (1.0 + e * (2.0 + e))
+
+
+def _logit_value(p: Array) -> Array:
+    central = (p > 1 / 3) & (p < 2 / 3)
+    return jnp.where(central, log1p_small((2.0 * p - 1.0) / (1.0 - p)), jnp.log(p / (1.0 - p)))
+
+
+def _one_minus_exp(x: Array) -> Array:
+    """`1 - exp(-x)`."""
+    return jnp.where(jnp.abs(x) < 0.5, x - exp_remainder(-x), 1.0 - jnp.exp(-x))
+
+
+def _log1mexp_value(x: Array) -> Array:
+    return jnp.where(x < math.log(2), jnp.log(_one_minus_exp(x)), log1p_small(-jnp.exp(-x)))
+
+
+sigmoid_slope: Elementwise = _with_slope(
+    _sigmoid_slope_value, lambda x: -sigmoid_slope(x) * jnp.tanh(0.5 * x)
+)
+exact_sigmoid = _with_slope(jax.lax.logistic, sigmoid_slope)
+exact_softplus = _with_slope(softplus_value, exact_sigmoid)
+_logit = _with_slope(_logit_value, lambda p: 1.0 / (p * (1.0 - p)))
+_log1mexp_slope: Elementwise = _with_slope(
+    lambda x: jnp.exp(-x) / _one_minus_exp(x),
+    lambda x: -_log1mexp_slope(x) * (1.0 + _log1mexp_slope(x)),
+)
+_log1mexp = _with_slope(_log1mexp_value, _log1mexp_slope)
+
+
+@jax.jit
+def sigmoid(x: ArrayLike) -> Array:
+    """`1 / (1 + exp(-x))`: a probability from its log-odds. 0 and 1 at `-inf` and `+inf`.
+
+    The derivatives keep their digits in both tails, where the value has rounded to 1.
+
+    >>> print(jaxact.sigmoid(jnp.array([-0.5, 1.2, -0.1, 2.4])))
+    [0.378 0.769 0.475 0.917]
+    >>> print(f"{jax.grad(jaxact.sigmoid)(17.0):.4e}")
+    4.1399e-08
+    """
+    return jax.nn.sigmoid(x) if is_complex(x) else exact_sigmoid(as_floats("x", x))
+
+
+@jax.jit
+def softplus(x: ArrayLike) -> Array:
+    """`log(1 + exp(x))`, without overflow. 0 at `-inf`, and `+inf` at `+inf`.
+
+    >>> print(jaxact.softplus(jnp.array([-2.0, 0.0, 200.0])))
+    [  0.127   0.693 200.   ]
+    """
+    return jax.nn.softplus(x) if is_complex(x) else exact_softplus(as_floats("x", x))
+
+
+@jax.jit
+def log_sigmoid(x: ArrayLike) -> Array:
+    """`log(sigmoid(x))`, which is `-softplus(-x)`. `-inf` at `-inf`, and 0 at `+inf`.
+
+    >>> print(jaxact.log_sigmoid(jnp.array([-200.0, 0.0, 2.0])))
+    [-200.      -0.693   -0.127]
+    """
+    return jax.nn.log_sigmoid(x) if is_complex(x) else -exact_softplus(-as_floats("x", x))
+
+
+@jax.jit
+def logit(x: ArrayLike) -> Array:
+    """`log(x / (1 - x))`, the inverse of `sigmoid`. Infinite at 0 and 1, and NaN beyond them.
+
+    >>> print(jaxact.logit(jnp.array([0.0, 0.5, 0.9])))
+    [ -inf 0.    2.197]
+    """
+    return _logit(as_floats("x", x))
+
+
+@jax.jit
+def log1mexp(x: ArrayLike) -> Array:
+    """`log(1 - exp(-x))`, accurate at both ends. `-inf` at 0, 0 at `+inf`, and NaN below 0.
+
+    >>> print(jaxact.log1mexp(jnp.array([1e-10, 1.0])))
+    [-23.026  -0.459]
+    """
+    return jax.nn.log1mexp(x) if is_complex(x) else _log1mexp(as_floats("x", x))

@@ -1,0 +1,1 @@
+"""Row kernels for NVIDIA GPUs, in Pallas Mosaic GPU."""

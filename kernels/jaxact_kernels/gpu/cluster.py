@@ -1,0 +1,55 @@
+"""Blocks of one cluster that each hold part of a row, and exchange states through shared memory.
+
+The interpreter cannot run this, and no route selects it: only `Tuning(cluster=...)` does.
+"""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxact_kernels.gpu.plan import THREADS
+from jaxact_kernels.gpu.window import Refs, Window
+from jaxact_kernels.maths.program import RowProgram, Tile, merge_pair
+
+_AXIS = "part"
+# A state is stored once for each thread, because a peer's memory is read only as whole vectors.
+_LANES = Window(0, 1)
+
+
+def dimensions(blocks: int) -> dict[str, Any]:
+    return {"cluster": (blocks,), "cluster_names": (_AXIS,)}
+
+
+def scratch(state: dict[str, float]) -> dict[str, Any]:
+    buffers = {name: plgpu.SMEM((THREADS,), jnp.float32) for name in state}
+    return buffers | {"barrier": plgpu.ClusterBarrier(collective_axes=(_AXIS,))}
+
+
+def rank() -> Array:
+    return lax.axis_index(_AXIS)
+
+
+def merged(program: RowProgram, row: Tile, state: Tile, refs: Refs, blocks: int) -> Tile:
+    """The whole row's state. The block must `leave` before it ends."""
+    for name, value in state.items():
+        refs[name][...] = plgpu.layout_cast(jnp.full((THREADS,), value), _LANES.layout)
+    plgpu.barrier_arrive(refs["barrier"])
+    plgpu.barrier_wait(refs["barrier"])
+    peers = [
+        {
+            name: _LANES.load(plgpu.cluster_ref(refs[name], {_AXIS: jnp.int32(peer)}), ...)
+            for name in state
+        }
+        for peer in range(blocks)
+    ]
+    whole = functools.reduce(functools.partial(merge_pair, program, row), peers)
+    plgpu.barrier_arrive(refs["barrier"])
+    return {name: jnp.max(lanes) for name, lanes in whole.items()}
+
+
+def leave(refs: Refs) -> None:
+    """Waits until no peer still reads this block's shared memory."""
+    plgpu.barrier_wait(refs["barrier"])

@@ -1,0 +1,232 @@
+"""The GPU row kernel: one warpgroup streams a row, or a part of one, through a row program.
+
+Each lane keeps an online state of its own, so the loop has no barrier, and lanes merge once.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxact_kernels.gpu import cluster
+from jaxact_kernels.gpu.plan import Plan, make_plan
+from jaxact_kernels.gpu.window import Refs, Row, Window
+from jaxact_kernels.launch import Rows, as_loaded, as_stored, launch, output_type
+from jaxact_kernels.maths.program import RowProgram, Tile, absorb, empty_state, merge, whole_tile
+
+
+def run(program: RowProgram, rows: Rows, capability: str | None, interpret: bool) -> Tile:
+    """The outputs of `program`. With no chip to go by, it is planned for Hopper."""
+    plan = make_plan(program, rows, capability or "9.0")
+    kernel = functools.partial(_launch, plan, interpret)
+    return launch(kernel, program, rows, one_launch=plan.parts == 1 or plan.clustered)
+
+
+def _launch(
+    plan: Plan,
+    interpret: bool,
+    program: RowProgram,
+    rows: Rows,
+    per_row: Tile,
+    *,
+    reduce: bool,
+    emit: bool,
+) -> tuple[Tile, Tile]:
+    operands = rows.per_class | per_row
+    dtypes = {name: operands[like].dtype for name, like in program.class_outputs().items() if emit}
+    if plan.parts > 1 and not reduce:
+        # XLA spreads a map over the chip by itself, and moves the same bytes.
+        emitted = program.emit(whole_tile(operands, -1))
+        return {}, {name: emitted[name].astype(dtype) for name, dtype in dtypes.items()}
+
+    def flat(value: Array) -> Array:
+        padding = [(0, 0)] * len(rows.groups) + [(0, plan.width - rows.width)]
+        return jnp.pad(as_stored(value, jnp.int8), padding).reshape(-1)
+
+    per_class = jax.tree.map(flat, rows.per_class)
+    empty = empty_state(program, operands) if reduce else {}
+    reported = empty if program.row_outputs() or not emit else {}
+    blocks = rows.count * plan.parts
+    stashed = (plan.part_steps * plan.unroll * plan.tile,)
+    floats = {n: v for n, v in per_class.items() if jnp.issubdtype(v.dtype, jnp.floating)}
+    half_precision = all(value.dtype.itemsize == 2 for value in floats.values())
+    state, emitted = plgpu.kernel(
+        lambda *refs: _Block(program, rows, plan, empty, operands, *refs).run(),
+        out_type=(
+            {name: output_type((blocks,), jnp.float32, operands) for name in reported},
+            {n: output_type((rows.count * plan.width,), d, operands) for n, d in dtypes.items()},
+        ),
+        scratch_types=[
+            {
+                name: plgpu.SMEM(stashed, value.dtype)
+                for name, value in floats.items()
+                if plan.stash
+            },
+            cluster.scratch(empty) if plan.clustered else {},
+        ],
+        grid=(rows.count if plan.clustered else blocks,),
+        grid_names=("block",),
+        **(cluster.dimensions(plan.parts) if plan.clustered else {}),
+        # The fast exponential is good to 2 ULP of float32; the fast tanh only to 11 bits.
+        compiler_params=plgpu.CompilerParams(approx_math=half_precision and "cap" not in operands),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+    )(per_class, {name: as_stored(value, jnp.int32).reshape(-1) for name, value in per_row.items()})
+    state = {name: value.reshape(*rows.groups, plan.parts) for name, value in state.items()}
+    return (
+        {name: value[..., :1] for name, value in state.items()} if plan.clustered else state,
+        {n: v.reshape(*rows.groups, plan.width)[..., : rows.width] for n, v in emitted.items()},
+    )
+
+
+def _lanewise(combine: Callable[[Any, Any], Any]) -> Callable[[Sequence[Any]], Any]:
+    return lambda values: functools.reduce(functools.partial(jax.tree.map, combine), values)
+
+
+def _across_lanes(
+    values: Sequence[Array], combine: Callable[..., Array], reduce: Callable[..., Array]
+) -> Array:
+    """One value from windows of several sizes, with one trip across the warps for each size."""
+    sizes = sorted({value.shape for value in values})
+    alike = ([value for value in values if value.shape == size] for size in sizes)
+    return functools.reduce(combine, (reduce(functools.reduce(combine, group)) for group in alike))
+
+
+class _Block:
+    """The work of one thread block."""
+
+    def __init__(
+        self,
+        program: RowProgram,
+        rows: Rows,
+        plan: Plan,
+        empty: dict[str, float],
+        operands: Tile,
+        *refs: Refs,
+    ) -> None:
+        self.program, self.plan, self.empty, self.operands = program, plan, empty, operands
+        self.inputs, row_refs, self.states, self.outputs, self.stash, self.exchange = refs
+        block = lax.axis_index("block")
+        if plan.clustered:
+            index, self.part = block, cluster.rank()
+        else:
+            index, self.part = lax.div(block, plan.parts), lax.rem(block, plan.parts)
+        self.slot = index * plan.parts + self.part
+        self.row = Row(index, rows, plan)
+        self.values = as_loaded({name: ref[index] for name, ref in row_refs.items()}, operands)
+        self.first_step: Array | int = 0
+        self.step_count: Array | int = plan.steps
+        if plan.parts > 1:
+            self.first_step = self.part * plan.part_steps
+            self.step_count = jnp.clip(plan.steps - self.first_step, 0, plan.part_steps)
+
+    def run(self) -> None:
+        state = self.absorb_bulk() if self.empty and self.plan.steps else None
+        windows = self.row.ends()
+        ends = [self.tile(window, self.row.read(self.inputs, window)) for window in windows]
+        if self.empty:
+            state = self.absorb_ends(state, windows, ends) if ends else state
+            assert state is not None
+            if self.plan.clustered:
+                state = cluster.merged(
+                    self.program, self.values, state, self.exchange, self.plan.parts
+                )
+            for name, ref in self.states.items():
+                ref[self.slot] = state[name]
+            self.values = self.values | self.program.finish(self.values, state)
+        if self.outputs:
+            self.emit_ends(windows, ends)
+            if self.plan.steps:
+                self.emit_bulk()
+        if self.plan.clustered:
+            cluster.leave(self.exchange)
+
+    def tile(self, window: Window, raw: Tile) -> Tile:
+        column = {"column": window.columns()} if "label" in self.values else {}
+        return as_loaded(raw, self.operands) | column
+
+    def step_windows(self, step: Array) -> list[tuple[Window, Any]]:
+        """The windows of one of this block's steps, each with its place in the stash."""
+        unroll, size = self.plan.unroll, self.plan.tile
+        return [
+            (
+                self.row.tile((self.first_step + step) * unroll + k),
+                pl.ds((step * unroll + k) * size, size),
+            )
+            for k in range(unroll)
+        ]
+
+    def absorb_bulk(self) -> Tile:
+        def absorb_step(step: Array, lanes: Tile) -> Tile:
+            windows = self.step_windows(step)
+            loaded = [self.row.read(self.inputs, window) for window, _ in windows]
+            for name, ref in self.stash.items():
+                for (_, place), raw in zip(windows, loaded, strict=True):
+                    ref[place] = raw[name]
+            tiles = [
+                self.tile(window, raw) for (window, _), raw in zip(windows, loaded, strict=True)
+            ]
+            return absorb(
+                self.program,
+                self.values,
+                lanes,
+                tiles,
+                _lanewise(jnp.maximum),
+                _lanewise(operator.add),
+            )
+
+        window = self.row.tile(0)
+        start = {
+            name: plgpu.layout_cast(jnp.full((window.size,), value, jnp.float32), window.layout)
+            for name, value in self.empty.items()
+        }
+        lanes = lax.fori_loop(0, self.step_count, absorb_step, start)
+        return merge(self.program, self.values, lanes, jnp.max, jnp.sum)
+
+    def absorb_ends(self, state: Tile | None, windows: list[Window], tiles: list[Tile]) -> Tile:
+        def counted(window: Window, tile: Tile) -> Tile:
+            if window.counted is None and self.plan.parts == 1:
+                return tile
+            low, high = window.counted or (0, self.plan.width)
+            if self.plan.parts > 1:  # the ends count for the first part only
+                high = jnp.where(self.part == 0, high, 0)
+            return tile | {"valid": (window.columns() >= low) & (window.columns() < high)}
+
+        def maximum(peaks: list[Array]) -> Array:
+            return _across_lanes(peaks, jnp.maximum, jnp.max)
+
+        def total(terms: list[Tile]) -> Tile:
+            return {
+                n: _across_lanes([t[n] for t in terms], operator.add, jnp.sum) for n in terms[0]
+            }
+
+        return absorb(
+            self.program, self.values, state, list(map(counted, windows, tiles)), maximum, total
+        )
+
+    def emit(self, window: Window, tile: Tile) -> None:
+        self.row.write(self.outputs, window, self.program.emit(self.values | tile))
+
+    def emit_ends(self, windows: list[Window], tiles: list[Tile]) -> None:
+        for window, tile in zip(windows, tiles, strict=True):
+            self.emit(window, tile)
+
+    def emit_bulk(self) -> None:
+        unstashed = {name: ref for name, ref in self.inputs.items() if name not in self.stash}
+
+        @pl.loop(0, self.step_count)
+        def _(turn: Array) -> None:
+            # Backwards, so that a second read starts with what is most likely still in the L2.
+            windows = self.step_windows(self.step_count - 1 - turn)
+            loaded = [
+                self.row.read(unstashed, window)
+                | {name: window.load(ref, place) for name, ref in self.stash.items()}
+                for window, place in windows
+            ]
+            for (window, _), raw in zip(windows, loaded, strict=True):
+                self.emit(window, self.tile(window, raw))

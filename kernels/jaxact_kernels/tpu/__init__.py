@@ -1,0 +1,1 @@
+"""Row kernels for TPUs, in Pallas Mosaic."""
