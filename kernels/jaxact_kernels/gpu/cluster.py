@@ -3,7 +3,7 @@
 The interpreter cannot run this, and no route selects it: only `Tuning(cluster=...)` does.
 """
 
-import functools
+import itertools
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxact_kernels.gpu.plan import THREADS
 from jaxact_kernels.gpu.window import Refs, Window
-from jaxact_kernels.maths.program import RowProgram, Tile, merge_pair
+from jaxact_kernels.maths.program import Tile
 
 _AXIS = "part"
 # A state is stored once for each thread, because a peer's memory is read only as whole vectors.
@@ -32,22 +32,18 @@ def rank() -> Array:
     return lax.axis_index(_AXIS)
 
 
-def merged(program: RowProgram, row: Tile, state: Tile, refs: Refs, blocks: int) -> Tile:
-    """The whole row's state. The block must `leave` before it ends."""
+def exchange(state: Tile, empty: dict[str, float], refs: Refs, blocks: int) -> Tile:
+    """Every block's state, one in each lane. The block must `leave` before it ends."""
     for name, value in state.items():
         refs[name][...] = plgpu.layout_cast(jnp.full((THREADS,), value), _LANES.layout)
     plgpu.barrier_arrive(refs["barrier"])
     plgpu.barrier_wait(refs["barrier"])
-    peers = [
-        {
-            name: _LANES.load(plgpu.cluster_ref(refs[name], {_AXIS: jnp.int32(peer)}), ...)
-            for name in state
-        }
-        for peer in range(blocks)
-    ]
-    whole = functools.reduce(functools.partial(merge_pair, program, row), peers)
+    lanes: dict[str, Any] = dict(empty)
+    for name, peer in itertools.product(state, range(blocks)):
+        theirs = _LANES.load(plgpu.cluster_ref(refs[name], {_AXIS: jnp.int32(peer)}), ...)
+        lanes[name] = jnp.where(_LANES.columns() == peer, theirs, lanes[name])
     plgpu.barrier_arrive(refs["barrier"])
-    return {name: jnp.max(lanes) for name, lanes in whole.items()}
+    return lanes
 
 
 def leave(refs: Refs) -> None:

@@ -18,7 +18,14 @@ from jaxact_kernels.gpu import cluster
 from jaxact_kernels.gpu.plan import Plan, make_plan
 from jaxact_kernels.gpu.window import Refs, Row, Window
 from jaxact_kernels.launch import Rows, as_loaded, as_stored, launch, output_type
-from jaxact_kernels.maths.program import RowProgram, Tile, absorb, empty_state, merge, whole_tile
+from jaxact_kernels.maths.program import (
+    RowProgram,
+    Tile,
+    absorb,
+    empty_state,
+    merge_lanes,
+    whole_tile,
+)
 
 
 def run(program: RowProgram, rows: Rows, capability: str | None, interpret: bool) -> Tile:
@@ -74,7 +81,11 @@ def _launch(
         grid_names=("block",),
         **(cluster.dimensions(plan.parts) if plan.clustered else {}),
         # The fast exponential is good to 2 ULP of float32; the fast tanh only to 11 bits.
-        compiler_params=plgpu.CompilerParams(approx_math=half_precision and "cap" not in operands),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=half_precision and "cap" not in operands,
+            # Every layout is given, and warpgroup semantics cannot broadcast a scalar mask.
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+        ),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
     )(per_class, {name: as_stored(value, jnp.int32).reshape(-1) for name, value in per_row.items()})
     state = {name: value.reshape(*rows.groups, plan.parts) for name, value in state.items()}
@@ -133,9 +144,8 @@ class _Block:
             state = self.absorb_ends(state, windows, ends) if ends else state
             assert state is not None
             if self.plan.clustered:
-                state = cluster.merged(
-                    self.program, self.values, state, self.exchange, self.plan.parts
-                )
+                lanes = cluster.exchange(state, self.empty, self.exchange, self.plan.parts)
+                state = merge_lanes(self.program, self.values, lanes)
             for name, ref in self.states.items():
                 ref[self.slot] = state[name]
             self.values = self.values | self.program.finish(self.values, state)
@@ -186,7 +196,7 @@ class _Block:
             for name, value in self.empty.items()
         }
         lanes = lax.fori_loop(0, self.step_count, absorb_step, start)
-        return merge(self.program, self.values, lanes, jnp.max, jnp.sum)
+        return merge_lanes(self.program, self.values, lanes)
 
     def absorb_ends(self, state: Tile | None, windows: list[Window], tiles: list[Tile]) -> Tile:
         def counted(window: Window, tile: Tile) -> Tile:

@@ -82,8 +82,10 @@ class Row:
                 window.start, jnp.int64
             )
             # A broadcast operand's row need not start as this one does.
-            aligned = full or not self._plan.ragged
-            return pl.ds(pl.multiple_of(offset, window.vector) if aligned else offset, window.size)
+            if full or not self._plan.ragged:
+                # The mask changes nothing, but proves the alignment to the compiler.
+                offset = pl.multiple_of(offset & -window.vector, window.vector)
+            return pl.ds(offset, window.size)
 
     def _broadcast_index(self, groups: tuple[int, ...]) -> Array:
         """This row's index in an operand that has size 1 for some of the groups."""

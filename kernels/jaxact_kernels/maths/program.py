@@ -175,10 +175,10 @@ def merge(
     return {name: total(value) for name, value in states.items()} | peak
 
 
-def merge_pair(program: RowProgram, row: Tile, first: Tile, second: Tile) -> Tile:
-    """`merge` for two states that cannot be stacked. Not to be differentiated."""
+def merge_lanes(program: RowProgram, row: Tile, lanes: Tile) -> Tile:
+    """`merge` inside a kernel, where nothing is differentiated and each reduction is a barrier."""
     peak: Tile = {}
     if program.has_peak:
-        top = peak["max"] = jnp.maximum(first["max"], second["max"])
-        first, second = (rebased(program, row, s, top, s["max"] < top) for s in (first, second))
-    return {name: first[name] + second[name] for name in first} | peak
+        top = peak["max"] = jnp.max(lanes["max"])
+        lanes = rebased(program, row, lanes, top, lanes["max"] < top)
+    return {name: jnp.sum(value) for name, value in lanes.items()} | peak

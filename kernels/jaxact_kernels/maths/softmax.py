@@ -64,7 +64,9 @@ class SoftmaxGradient(RowProgram):
 
     def finish(self, row: Tile, state: Tile) -> Tile:
         mean = state["others_g"] - state["winner_g"] * state["others"]
-        return {"winner_g": state["winner_g"], "mean": mean}
+        # Rounded probabilities do not quite sum to 1, and would let an offset in `g` through.
+        total = jnp.where(state["others"] > 0.5, state["others"], 1.0)
+        return {"winner_g": state["winner_g"], "mean": mean / total}
 
     def emit(self, tile: Tile) -> Tile:
         y = tile["y"]

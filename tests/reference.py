@@ -1,0 +1,94 @@
+"""The textbook formulas, to be run in float64 and differentiated by JAX. No jaxact code."""
+
+import jax
+import jax.numpy as jnp
+
+
+def _prepared(x, where, temperature=1.0, soft_cap=None):
+    z = x if soft_cap is None else soft_cap * jnp.tanh(x / soft_cap)
+    return jnp.where(True if where is None else where, z / temperature, -jnp.inf)
+
+
+def logsumexp(a, axis=None, b=1.0, keepdims=False, where=None):
+    a = _prepared(a, where)
+    top = jax.lax.stop_gradient(a.max(axis, keepdims=True))
+    value = top + jnp.log(jnp.abs(jnp.sum(b * jnp.exp(a - top), axis, keepdims=True)))
+    return value if keepdims else value.squeeze(axis)
+
+
+def log_softmax(x, axis=-1, where=None, temperature=1.0, soft_cap=None):
+    z = _prepared(x, where, temperature, soft_cap)
+    y = z - logsumexp(z, axis, keepdims=True)
+    return y if where is None else jnp.where(where, y, -jnp.inf)
+
+
+def softmax(x, axis=-1, where=None, temperature=1.0):
+    return jnp.exp(log_softmax(x, axis, where, temperature))
+
+
+def _finite(log_p):
+    return jnp.where(jnp.isfinite(log_p), log_p, 0.0)
+
+
+def softmax_cross_entropy(logits, labels, axis=-1, where=None):
+    return -jnp.sum(labels * _finite(log_softmax(logits, axis, where)), axis)
+
+
+def softmax_cross_entropy_with_integer_labels(
+    logits, labels, where=None, label_smoothing=0.0, z_loss=0.0, class_weights=1.0, **options
+):
+    """As documented for torch.nn.functional.cross_entropy."""
+    live = jnp.ones(logits.shape, bool) & (True if where is None else where)
+    one_hot = (labels[..., None] == jnp.arange(logits.shape[-1])) & live
+    target = (1 - label_smoothing) * one_hot + label_smoothing * live / live.sum(-1, keepdims=True)
+    loss = -jnp.sum(class_weights * target * _finite(log_softmax(logits, -1, where, **options)), -1)
+    loss += z_loss * logsumexp(_prepared(logits, where, **options), -1) ** 2
+    return jnp.where(one_hot.any(-1), loss, 0.0)
+
+
+def entropy(logits, axis=-1, where=None, **options):
+    log_p = log_softmax(logits, axis, where, **options)
+    return -jnp.sum(jnp.exp(log_p) * _finite(log_p), axis)
+
+
+def log_prob_and_entropy(logits, labels, where=None, **options):
+    loss = softmax_cross_entropy_with_integer_labels(logits, labels, where, **options)
+    return -loss, jnp.where(loss != 0, entropy(logits, -1, where, **options), 0.0)
+
+
+def softmax_kl_divergence(logits, target_logits, axis=-1, where=None, temperature=1.0):
+    log_p, log_q = (log_softmax(x, axis, where, temperature) for x in (logits, target_logits))
+    return jnp.sum(jnp.exp(log_q) * (_finite(log_q) - _finite(log_p)), axis)
+
+
+def linear_softmax_cross_entropy(
+    hidden,
+    weights,
+    labels,
+    bias=0.0,
+    token_weights=1.0,
+    reduction="none",
+    chunk_size=None,
+    **options,
+):
+    losses = softmax_cross_entropy_with_integer_labels(hidden @ weights + bias, labels, **options)
+    if reduction == "none":
+        return token_weights * losses
+    class_weights = options.get("class_weights", jnp.ones(weights.shape[1]))
+    counted = jnp.where(losses != 0, token_weights * class_weights[labels], 0.0)
+    return jnp.sum(token_weights * losses) / (counted.sum() if reduction == "mean" else 1.0)
+
+
+def linear_log_prob_and_entropy(hidden, weights, labels, bias=0.0, chunk_size=None, **options):
+    return log_prob_and_entropy(hidden @ weights + bias, labels, **options)
+
+
+def sigmoid_binary_cross_entropy(logits, labels, pos_weight=1.0, where=True):
+    hit, miss = jnp.log1p(jnp.exp(-logits)), jnp.log1p(jnp.exp(logits))
+    return jnp.where(where, pos_weight * labels * hit + (1 - labels) * miss, 0.0)
+
+
+def sigmoid_focal_loss(logits, labels, alpha=None, gamma=2.0, where=True):
+    miss = labels / (1 + jnp.exp(logits)) + (1 - labels) / (1 + jnp.exp(-logits))
+    balance = 1.0 if alpha is None else alpha * labels + (1 - alpha) * (1 - labels)
+    return balance * miss**gamma * sigmoid_binary_cross_entropy(logits, labels, where=where)

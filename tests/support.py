@@ -1,0 +1,108 @@
+"""Routes, inputs and comparisons that the test files share."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+needs_gpu_kernels = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11, 2),
+    reason=f"the GPU kernels need JAX 0.11.2 or later, and this is {jax.__version__}",
+)
+ON_ACCELERATOR = jax.default_backend() != "cpu"
+INTERPRETERS = [pytest.param("interpret_gpu", marks=needs_gpu_kernels), "interpret_tpu"]
+KERNEL_ROUTES = ["pallas"] if ON_ACCELERATOR else INTERPRETERS
+ROUTES = ["xla", *KERNEL_ROUTES]
+DTYPES = ["float32", "bfloat16", "float16"]
+EPS = float(np.finfo(np.float32).eps)
+
+
+def normal(seed, shape, dtype="float32", scale=3.0):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape) * scale, dtype)
+
+
+def uniform(seed, shape, dtype="float32", low=0.0, high=1.0):
+    return jnp.asarray(np.random.default_rng(seed).uniform(low, high, size=shape), dtype)
+
+
+def integers(seed, shape, high):
+    return jnp.asarray(np.random.default_rng(seed).integers(high, size=shape), "int32")
+
+
+def f64(value):
+    return np.asarray(value).astype(np.float64)
+
+
+def assert_close(actual, expected, ulps=8, noise=0):
+    """Within `ulps` of float32, or one of a narrower dtype, in every element.
+
+    `noise` allows that many more float32 ULP of the array's largest finite element, for results
+    that are sums of terms of both signs.
+    """
+    for got, want in zip(
+        jax.tree.leaves(actual), jax.tree.leaves(expected, is_leaf=_is_numbers), strict=True
+    ):
+        info, want = jnp.finfo(got.dtype), f64(want)
+        assert got.shape == want.shape
+        relative = float(info.eps) * (ulps if info.bits >= 32 else 1)
+        largest = np.abs(want[np.isfinite(want)]).max(initial=0.0)
+        subnormal = float(
+            info.smallest_subnormal if info.bits == 16 and info.nmant == 10 else info.tiny
+        )
+        rounded = (
+            np.where(np.abs(want) > float(info.max), want * np.inf, want)
+            if largest > float(info.max)
+            else want
+        )
+        np.testing.assert_allclose(
+            f64(got), rounded, relative, subnormal + noise * min(EPS, float(info.eps)) * largest
+        )
+
+
+def _is_numbers(value):
+    return isinstance(value, list) and all(
+        isinstance(v, int | float) or _is_numbers(v) for v in value
+    )
+
+
+def in_float64(function, *arguments):
+    """`function` on the same values in float64, as NumPy arrays."""
+
+    def widen(value):
+        return f64(value) if jnp.issubdtype(value.dtype, jnp.floating) else np.asarray(value)
+
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.default_device(jax.devices("cpu")[0]),
+    ):
+        return jax.device_get(jax.jit(function)(*jax.tree.map(widen, arguments)))
+
+
+def cotangents_for(outputs):
+    """Different for each element, and exact in every dtype."""
+
+    def cotangent(output):
+        eighths = np.random.default_rng(output.size).integers(1, 16, output.shape)
+        return jnp.asarray(eighths / 8, output.dtype)
+
+    return jax.tree.map(cotangent, outputs)
+
+
+def with_gradients(function):
+    """The function's outputs, and the gradients in all its arguments."""
+
+    def both(*arguments):
+        outputs, pullback = jax.vjp(function, *arguments)
+        return outputs, pullback(cotangents_for(outputs))
+
+    return both
+
+
+def assert_matches(function, reference, *arguments, ulps=48, noise=8):
+    """Values and gradients agree with the reference in float64."""
+    value, gradients = jax.jit(with_gradients(function))(*arguments)
+    true_value, true_gradients = in_float64(with_gradients(reference), *arguments)
+    assert_close(value, true_value, ulps)
+    assert_close(gradients, true_gradients, ulps, noise)

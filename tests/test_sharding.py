@@ -1,0 +1,250 @@
+"""Eight CPU devices: the results of one device, with only a few values per row crossing."""
+
+import functools
+import inspect
+import types
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxact
+from jaxact_benchmarks.collectives import collectives
+from row_cases import CASES, Data, inputs
+from support import INTERPRETERS, assert_close, integers, normal, uniform
+
+ROWS, WIDTH = 8, 256
+EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
+SOME = ["softmax", "log_softmax+options", "label_loss+options"]
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def make_mesh(kind):
+    return jax.make_mesh((2, 4), ("data", "model"), (kind, kind), devices=jax.devices("cpu"))
+
+
+def specs_of(arrays, rows, classes):
+    by_size = {ROWS: rows, WIDTH: classes}
+    return jax.tree.map(lambda a: P(*map(by_size.get, a.shape)), arrays)
+
+
+def put(arrays, mesh, rows, classes):
+    shardings = jax.tree.map(
+        lambda spec: NamedSharding(mesh, spec), specs_of(arrays, rows, classes)
+    )
+    return jax.device_put(arrays, shardings)
+
+
+def library(**keywords):
+    def bind(function):
+        takes = inspect.signature(function).parameters if inspect.isfunction(function) else ()
+        return functools.partial(function, **{k: v for k, v in keywords.items() if k in takes})
+
+    names = [name for name in jaxact.__all__ if inspect.isfunction(getattr(jaxact, name))]
+    return types.SimpleNamespace(**{name: bind(getattr(jaxact, name)) for name in names})
+
+
+def case_inputs(name):
+    """One shard of classes is wholly masked, and one row is confident."""
+    data, (x, *others) = inputs(name, (ROWS, WIDTH))
+    return Data(data.labels, data.where.at[:, 64:128].set(False)), [x.at[0, 0].set(30), *others]
+
+
+def weighted(outputs):
+    """A scalar whose cotangents differ from element to element, however they are sharded."""
+    finite = [jnp.where(jnp.isfinite(y), y, 0.0) for y in jax.tree.leaves(outputs)]
+    return sum(jnp.sum(y + y * y / 64) for y in finite)
+
+
+def outputs_and_gradients(function):
+    def step(data, arguments):
+        outputs, pullback = jax.vjp(lambda a: function(data, a), arguments)
+        return outputs, pullback(jax.grad(weighted)(outputs))
+
+    return jax.jit(step)
+
+
+@functools.cache
+def on_one_device(name):
+    return jax.device_get(
+        outputs_and_gradients(lambda d, a: CASES[name](jaxact, d, *a))(*case_inputs(name))
+    )
+
+
+def check(name, function, mesh, rows, classes):
+    arrays = put(case_inputs(name), mesh, rows, classes)
+    compiled = outputs_and_gradients(function).lower(*arrays).compile()
+    outputs, gradients = compiled(*arrays)
+    assert_close(outputs, on_one_device(name)[0], ulps=64)
+    assert_close(gradients, on_one_device(name)[1], ulps=64, noise=32)
+    crossing = collectives(compiled)
+    # Class weights are replicated over the rows, so their gradient is summed: one value per class.
+    assert all(each.kind == "all-reduce" and each.elements <= WIDTH for each in crossing)
+    if classes is None and "+options" not in name:
+        assert not crossing
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("kind", [EXPLICIT, AUTO])
+def test_jit_with_rows_and_classes_sharded(kind, name):
+    check(name, lambda d, a: CASES[name](jaxact, d, *a), make_mesh(kind), "data", "model")
+
+
+@pytest.mark.parametrize("name", [*SOME, "label_loss"])
+@pytest.mark.parametrize("kind", [EXPLICIT, AUTO])
+def test_jit_with_rows_sharded(kind, name):
+    mesh = make_mesh(kind)
+    check(name, lambda d, a: CASES[name](jaxact, d, *a), mesh, ("data", "model"), None)
+
+
+def mapped(name, mesh, rows, classes, route="auto", **keywords):
+    lib = library(axis_name=classes, implementation=route)
+    return jax.shard_map(
+        lambda d, a: CASES[name](lib, d, *a),
+        mesh=mesh,
+        in_specs=specs_of(case_inputs(name), rows, classes),
+        out_specs=specs_of(on_one_device(name)[0], rows, classes),
+        **keywords,
+    )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_axis_name_without_check_vma(name):
+    mesh = make_mesh(AUTO)
+    check(name, mapped(name, mesh, "data", "model", check_vma=False), mesh, "data", "model")
+
+
+@pytest.mark.parametrize("name", SOME)
+@pytest.mark.parametrize("classes", [None, "model"])
+def test_shard_map(name, classes):
+    mesh = make_mesh(EXPLICIT)
+    check(name, mapped(name, mesh, "data", classes), mesh, "data", classes)
+
+
+@pytest.mark.parametrize("kind", [EXPLICIT, AUTO])
+@pytest.mark.parametrize("manual", ["data", "model"])
+def test_partly_manual(kind, manual):
+    mesh, name = make_mesh(kind), "label_loss+options"
+    rows, classes = ("data", None) if manual == "data" else (None, "model")
+    check(name, mapped(name, mesh, rows, classes, axis_names={manual}), mesh, "data", "model")
+
+
+@pytest.mark.parametrize("interpreter", INTERPRETERS)
+@pytest.mark.parametrize("name", ["softmax", "label_loss"])
+def test_kernels_run_on_each_shard(interpreter, name):
+    mesh, lib = make_mesh(EXPLICIT), library(implementation=interpreter)
+    classes = "model" if name == "label_loss" else None
+    check(name, lambda d, a: CASES[name](lib, d, *a), mesh, "data", classes)
+
+
+@pytest.mark.parametrize(
+    "name", ["softmax+options", "logsumexp+options", "label_loss+options", "kl"]
+)
+def test_forward_mode_and_second_order_across_shards(name):
+    mesh, (data, arguments) = make_mesh(AUTO), case_inputs(name)
+
+    def derivatives(function):
+        both = jax.value_and_grad(lambda a: weighted(function(data, a)))
+        return jax.jit(lambda a: jax.jvp(both, (a,), (a,))[1])(arguments)
+
+    expected = derivatives(lambda d, a: CASES[name](jaxact, d, *a))
+    assert_close(derivatives(mapped(name, mesh, "data", "model")), expected, ulps=512, noise=512)
+
+
+def test_pmap_follows_the_convention_of_psum():
+    x, labels = normal(0, (8, 3, 4)), integers(1, (3,), 32)
+
+    def ours(x):
+        return jaxact.softmax_cross_entropy_with_integer_labels(x, labels, axis_name="i").sum()
+
+    def by_hand(x):
+        mine = labels[:, None] == jax.lax.axis_index("i") * 4 + jnp.arange(4)[None]
+        total, chosen = jax.lax.psum((jnp.exp(x).sum(-1), jnp.where(mine, x, 0).sum(-1)), "i")
+        return (jnp.log(total) - chosen).sum()
+
+    def run(f):
+        def both(x):
+            return jax.value_and_grad(f)(x), jax.jvp(f, (x,), (x,))[1]
+
+        return jax.pmap(both, "i", devices=jax.devices("cpu"))(x)
+
+    assert_close(run(ours), run(by_hand), ulps=64)
+
+
+@pytest.mark.parametrize("route", ["xla", "interpret_tpu"])
+def test_pmap_over_rows(route):
+    x, softmax = normal(0, (8, 3, 4)), functools.partial(jaxact.softmax, implementation=route)
+    found = jax.pmap(jax.grad(lambda x: weighted(softmax(x))), devices=jax.devices("cpu"))(x)
+    assert_close(found, jax.grad(lambda x: weighted(jaxact.softmax(x)))(x), ulps=64, noise=16)
+
+
+@pytest.mark.parametrize("route", ["xla", "interpret_tpu"])
+@pytest.mark.parametrize("classes", [None, "model"])
+def test_vmap_scan_and_remat_on_an_explicit_mesh(classes, route):
+    x, labels, mesh = normal(0, (ROWS, WIDTH)), integers(1, (ROWS,), WIDTH), make_mesh(EXPLICIT)
+
+    def total(x, labels, route):
+        loss = functools.partial(
+            jaxact.softmax_cross_entropy_with_integer_labels, implementation=route
+        )
+
+        def step(x, _):
+            return x / 2, jax.vmap(jax.checkpoint(loss))(x, labels).sum()
+
+        return jax.lax.scan(step, x, length=2)[1].sum()
+
+    both = jax.jit(jax.value_and_grad(total), static_argnums=2)
+    expected = both(x, labels, "xla")
+    with jax.set_mesh(mesh):
+        assert_close(both(*put((x, labels), mesh, "data", classes), route), expected, ulps=64)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jaxact.softmax,
+        lambda x, where: jaxact.sigmoid_focal_loss(x, 1.0, where=where),
+        jaxact.hardmax,
+    ],
+)
+@pytest.mark.parametrize("mask_spec", [P(), P("model", "data")])
+def test_operands_sharded_differently(function, mask_spec):
+    x, where, mesh = normal(0, (ROWS, WIDTH)), uniform(1, (ROWS, WIDTH)) > 0.2, make_mesh(EXPLICIT)
+    step = outputs_and_gradients(lambda where, x: function(x, where=where))
+    found = step(
+        jax.device_put(where, NamedSharding(mesh, mask_spec)), put(x, mesh, "data", "model")
+    )
+    assert_close(found, step(where, x), ulps=64, noise=16)
+
+
+@pytest.mark.parametrize("kind", [EXPLICIT, AUTO])
+@pytest.mark.parametrize("classes", [None, "model"])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_linear_head(kind, classes, reduction):
+    tokens, features, mesh = (ROWS, 37), 5, make_mesh(kind)
+    labels = integers(0, tokens, WIDTH).at[:4].set(-1)
+    arguments = [
+        normal(1, (*tokens, features), scale=1),
+        normal(2, (features, WIDTH), scale=1),
+        normal(3, (WIDTH,)),
+    ]
+
+    def loss(labels, a):
+        return jaxact.linear_softmax_cross_entropy(
+            a[0], a[1], labels, bias=a[2], reduction=reduction, chunk_size=8, label_smoothing=0.1
+        )
+
+    arrays = put((labels, arguments), mesh, "data", classes)
+    compiled = outputs_and_gradients(loss).lower(*arrays).compile()
+    assert_close(
+        compiled(*arrays), outputs_and_gradients(loss)(labels, arguments), ulps=64, noise=32
+    )
+    assert {each.kind for each in collectives(compiled)} == {"all-reduce"}
+    assert max(each.elements for each in collectives(compiled)) <= features * WIDTH
