@@ -11,6 +11,7 @@ from jax.core import ShapedArray
 from jax.interpreters import mlir
 from jax.sharding import AxisType
 
+from jaxact._kernels import run_kernel
 from jaxact._operation import Operation
 from jaxact._routes import Route, Target, choose
 
@@ -29,8 +30,6 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, operation:
     observer.get()(operation, operands, route)
     if route.name == "xla":
         return mlir.lower_fun(operation.formula)(ctx, *values)
-
-    from jaxact._kernels import run_kernel  # Pallas is slow to import, and most programs need none
 
     run: Callable[..., list[Array]] = functools.partial(run_kernel, operation, route.name, target)
     if free_axes := set(mesh.axis_names) - set(mesh.manual_axes):

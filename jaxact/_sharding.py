@@ -1,6 +1,7 @@
 """Running a function on each device's shard, and the collectives between shards of a row."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
@@ -95,8 +96,12 @@ def on_shards(
     local = dataclasses.replace(call, axis_name=call.axis_name + class_splits)
     rank = max(value.ndim for name, value in operands.items() if None not in layouts[name])
     kept = [axis if per_class or axis not in call.axes else None for axis in range(-rank, 0)]
+    on_shard: Callable[[Tile], Outputs] = functools.partial(body, local)
+    if any(jax.typeof(value).manual_axis_type.varying for value in operands.values()):
+        # JAX cannot pass a residual out of a nested shard_map if it varies over the outer one.
+        on_shard = jax.checkpoint(on_shard, prevent_cse=False)
     return jax.shard_map(
-        lambda shards: body(local, shards),
+        on_shard,
         mesh=mesh,
         in_specs=(specs,),
         out_specs=PartitionSpec(*map(splits.get, kept)),

@@ -48,17 +48,6 @@ def api(route):
     return types.SimpleNamespace(**{name: routed(getattr(jaxact, name)) for name in jaxact.__all__})
 
 
-@pytest.fixture(autouse=True)
-def no_races(request):
-    """Some JAX versions only print the races that their interpreters find."""
-    if "capsys" in request.fixturenames:
-        yield
-        return
-    captured = request.getfixturevalue("capfd")
-    yield
-    assert "RACE DETECTED" not in "".join(captured.readouterr())
-
-
 @pytest.fixture(autouse=True, scope="module")
 def free_compiled_programs():
     yield

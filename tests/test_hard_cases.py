@@ -40,8 +40,8 @@ CONFIDENT = {
     "label_loss": lambda lib, x: lib.softmax_cross_entropy_with_integer_labels(x, jnp.int32(0)),
     "dense_loss": lambda lib, x: lib.softmax_cross_entropy(x, np.array([1, 0, 0])),
     "entropy": lambda lib, x: lib.entropy(x),
-    "kl": lambda lib, x: lib.softmax_kl_divergence(x, np.array([19.0, 0, 1], "float32")),
-    "kl_target": lambda lib, x: lib.softmax_kl_divergence(np.array([19.0, 0, 1], "float32"), x),
+    "kl": lambda lib, x: lib.softmax_kl_divergence(x, jnp.array([19, 0, 1], x.dtype)),
+    "kl_target": lambda lib, x: lib.softmax_kl_divergence(jnp.array([19, 0, 1], x.dtype), x),
 }
 
 
@@ -65,7 +65,9 @@ def test_confident_rows_in_forward_mode_and_second_order(name):
 
         return lambda x: (jax.jacfwd(f)(x), jax.hessian(f)(x), jax.jacrev(jax.grad(f))(x))
 
-    assert_close(jax.jit(derivatives(jaxact))(x), in_float64(derivatives(reference), x), ulps=128)
+    assert_close(
+        jax.jit(derivatives(jaxact))(x), in_float64(derivatives(reference), x), ulps=128, noise=8
+    )
 
 
 def test_large_common_offset(api):

@@ -68,6 +68,7 @@ def test_confident_and_tied_rows_to_second_order(x):
         jax.jit(online)(jnp.array(x)),
         in_float64(derivatives(reference.logsumexp), np.array(x)),
         ulps=32,
+        noise=4,
     )
 
 

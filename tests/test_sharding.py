@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jaxact
 from jaxact_benchmarks.collectives import collectives
 from row_cases import CASES, Data, inputs
-from support import INTERPRETERS, assert_close, integers, normal, uniform
+from support import INTERPRETERS, assert_close, cotangents_for, integers, normal, uniform
 
 ROWS, WIDTH = 8, 256
 EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
@@ -60,7 +60,7 @@ def case_inputs(name):
 def weighted(outputs):
     """A scalar whose cotangents differ from element to element, however they are sharded."""
     finite = [jnp.where(jnp.isfinite(y), y, 0.0) for y in jax.tree.leaves(outputs)]
-    return sum(jnp.sum(y + y * y / 64) for y in finite)
+    return sum(jnp.sum(y * y) for y in finite)
 
 
 def outputs_and_gradients(function):
@@ -152,7 +152,7 @@ def test_forward_mode_and_second_order_across_shards(name):
 
     def derivatives(function):
         both = jax.value_and_grad(lambda a: weighted(function(data, a)))
-        return jax.jit(lambda a: jax.jvp(both, (a,), (a,))[1])(arguments)
+        return jax.jit(lambda a: jax.jvp(both, (a,), (cotangents_for(a),))[1])(arguments)
 
     expected = derivatives(lambda d, a: CASES[name](jaxact, d, *a))
     assert_close(derivatives(mapped(name, mesh, "data", "model")), expected, ulps=512, noise=512)

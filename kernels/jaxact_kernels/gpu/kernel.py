@@ -26,11 +26,14 @@ from jaxact_kernels.maths.program import (
     merge_lanes,
     whole_tile,
 )
+from jaxact_kernels.tuning import Tuning
 
 
-def run(program: RowProgram, rows: Rows, capability: str | None, interpret: bool) -> Tile:
+def run(
+    program: RowProgram, rows: Rows, tuning: Tuning, capability: str | None, interpret: bool
+) -> Tile:
     """The outputs of `program`. With no chip to go by, it is planned for Hopper."""
-    plan = make_plan(program, rows, capability or "9.0")
+    plan = make_plan(program, rows, tuning, capability or "9.0")
     kernel = functools.partial(_launch, plan, interpret)
     return launch(kernel, program, rows, one_launch=plan.parts == 1 or plan.clustered)
 

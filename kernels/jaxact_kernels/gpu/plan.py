@@ -1,12 +1,12 @@
 """How a GPU kernel walks its rows: access width, unrolling, on-chip storage and row splitting."""
 
-import contextvars
 import dataclasses
 
 import jax.numpy as jnp
 
 from jaxact_kernels.launch import Rows
 from jaxact_kernels.maths.program import RowProgram
+from jaxact_kernels.tuning import Tuning
 
 THREADS = 128  # one warpgroup
 MAX_WIDTH = 2**31 - 2**16  # columns and blocks are counted in int32; offsets are int64
@@ -21,19 +21,6 @@ SHARED_MEMORY = {
 }
 _REDUCTION_SCRATCH = 2 << 10
 _ACCESS_BYTES = 16
-
-
-@dataclasses.dataclass(frozen=True)
-class Tuning:
-    """The free choices, which `benchmarks.tune` sweeps."""
-
-    step_bytes: int = 128  # loaded by each thread before it computes
-    stash: bool = True  # whether to keep a row in shared memory between its two passes
-    blocks: int = 1024  # rows are split until there are this many: about 8 for each SM
-    cluster: int = 1  # the most blocks that may hold one row between them
-
-
-tuning = contextvars.ContextVar("tuning", default=Tuning())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +50,8 @@ class Plan:
         return -(-self.steps // self.parts)
 
 
-def make_plan(program: RowProgram, rows: Rows, capability: str) -> Plan:
-    choices, width = tuning.get(), max(rows.width, THREADS)
+def make_plan(program: RowProgram, rows: Rows, choices: Tuning, capability: str) -> Plan:
+    width = max(rows.width, THREADS)
     floats = [v for v in rows.per_class.values() if jnp.issubdtype(v.dtype, jnp.floating)]
     vector = _ACCESS_BYTES // min(value.dtype.itemsize for value in floats)
     while vector > 1 and _aligned_width(width, vector) < THREADS * vector:
@@ -83,7 +70,7 @@ def make_plan(program: RowProgram, rows: Rows, capability: str) -> Plan:
     if two_passes and 1 < blocks_needed <= choices.cluster:
         return dataclasses.replace(plan, parts=blocks_needed, stash=True, clustered=True)
     parts = max(1, min(choices.blocks // rows.count, steps // 2))
-    stash = two_passes and choices.stash and steps <= room
+    stash = two_passes and choices.resident and steps <= room
     # A second read costs more than idle SMs do, until most of them are idle.
     if stash and rows.count * 16 >= choices.blocks or two_passes and parts < 8:
         parts = 1

@@ -11,16 +11,17 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxact_kernels.launch import Rows, as_loaded, as_stored, launch, output_type
 from jaxact_kernels.maths.program import RowProgram, Tile, absorb, empty_state
 from jaxact_kernels.tpu.plan import Plan, make_plan
+from jaxact_kernels.tuning import Tuning
 
 Refs = dict[str, Any]
 
 _INTERPRETED_VMEM = 16 << 20  # the smallest generation's
 
 
-def run(program: RowProgram, rows: Rows, interpret: bool) -> Tile:
+def run(program: RowProgram, rows: Rows, tuning: Tuning, interpret: bool) -> Tile:
     """The outputs of `program`."""
     vmem = _INTERPRETED_VMEM if interpret else pltpu.get_tpu_info().vmem_capacity_bytes
-    plan = make_plan(program, rows, vmem)
+    plan = make_plan(program, rows, tuning, vmem)
     kernel = functools.partial(_launch, plan, interpret)
     return launch(kernel, program, rows, one_launch=plan.block_width == rows.width)
 

@@ -1,10 +1,10 @@
 """Block sizes for the TPU kernel, from the VMEM of the chip."""
 
-import contextvars
 import dataclasses
 
 from jaxact_kernels.launch import Rows
 from jaxact_kernels.maths.program import RowProgram
+from jaxact_kernels.tuning import Tuning
 
 LANES = 128
 SUBLANES = 32  # rows in the smallest tile of int8; a multiple of those for wider types
@@ -14,25 +14,13 @@ _STATE_VALUES = 32  # per-row operands and states, each padded to a tile's lanes
 
 
 @dataclasses.dataclass(frozen=True)
-class Tuning:
-    """The free choices, which `benchmarks.tune` sweeps."""
-
-    block_elements: int = 2**18  # the size to aim for: enough to hide a grid step's overhead
-    resident: bool = True  # whether rows that fit in VMEM stay there, to be read only once
-
-
-tuning = contextvars.ContextVar("tuning", default=Tuning())
-
-
-@dataclasses.dataclass(frozen=True)
 class Plan:
     block_rows: int
     block_width: int
     vmem_limit: int
 
 
-def make_plan(program: RowProgram, rows: Rows, vmem_bytes: int) -> Plan:
-    choices = tuning.get()
+def make_plan(program: RowProgram, rows: Rows, choices: Tuning, vmem_bytes: int) -> Plan:
     limit = vmem_bytes * 3 // 4  # the rest is the compiler's
     arrays = len(rows.per_class) + len(program.class_outputs())
     element_bytes = 4 * (2 * arrays + TEMPORARIES)  # each array is double-buffered

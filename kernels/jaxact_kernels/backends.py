@@ -1,0 +1,30 @@
+"""The way in to the kernels. Pallas is slow to import, so only a kernel that runs imports it."""
+
+from typing import NamedTuple
+
+import jax
+
+from jaxact_kernels.launch import Rows
+from jaxact_kernels.maths.program import RowProgram, Tile
+from jaxact_kernels.tuning import Tuning
+
+
+class Job(NamedTuple):
+    backend: str  # "gpu" or "tpu"
+    program: RowProgram
+    axes: tuple[int, ...]
+    tuning: Tuning
+
+
+def run(job: Job, operands: Tile, capability: str | None = None, *, interpret: bool) -> Tile:
+    """The outputs of the job's program. `capability` is that of the GPU, if it is known."""
+    rows = Rows(operands, job.axes)
+    # With 64-bit types on, Python numbers would bring them into the kernels.
+    with jax.enable_x64(False):
+        if job.backend == "gpu":
+            from jaxact_kernels.gpu import kernel as gpu
+
+            return gpu.run(job.program, rows, job.tuning, capability, interpret)
+        from jaxact_kernels.tpu import kernel as tpu
+
+        return tpu.run(job.program, rows, job.tuning, interpret)
