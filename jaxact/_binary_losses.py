@@ -17,6 +17,7 @@ from jaxact._arguments import (
     with_rank,
 )
 from jaxact._derivatives import Backward, differentiable, times
+from jaxact._exp import decay
 from jaxact._options import TWO, as_option, given
 from jaxact._sharding import on_shards
 from jaxact._sigmoid import exact_softplus
@@ -79,7 +80,7 @@ class _Pair:
         self.y = masked(widen(operands["labels"]), operands, 0.0)
         self.positive = self.x >= 0.0
         self.margin = self.signed(self.x)  # `abs` has no slope at 0 for higher orders to use
-        self.odds = jnp.exp(-self.margin)  # against the favoured side
+        self.odds = decay(-self.margin)  # against the favoured side
         yes = self.y * operands["pos_weight"] if "pos_weight" in operands else self.y
         self.right = jnp.where(self.positive, yes, 1.0 - self.y)
         self.wrong = jnp.where(self.positive, 1.0 - self.y, yes)

@@ -29,7 +29,11 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, operation:
     route = choose(operation, operands, target)
     observer.get()(operation, operands, route)
     if route.name == "xla":
-        return mlir.lower_fun(operation.formula)(ctx, *values)
+        sizes = [size for operand in operands for size in operand.shape]
+        sharded = target.auto_partitioned or any(results[0].sharding.spec)
+        known = not sharded and not any(map(jax.export.is_symbolic_dim, sizes))
+        formula = functools.partial(operation.formula, on_cpu=platform == "cpu" and known)
+        return mlir.lower_fun(formula)(ctx, *values)
 
     run: Callable[..., list[Array]] = functools.partial(run_kernel, operation, route.name, target)
     if free_axes := set(mesh.axis_names) - set(mesh.manual_axes):

@@ -115,7 +115,7 @@ def _share(operands: Tile) -> Array:
     # Only an exact match is the winner: `x` may be a logsumexp, which lies a little above it.
     winner = (x == tile["max"]) & is_confident(tile["rest"])
     gap = jnp.where(live & ~winner, x, 0.0) - jnp.where(live & ~winner, tile["max"], 0.0)
-    return probabilities(tile, Classes(live, winner, gap))
+    return probabilities(tile, Classes(live, winner, gap, jnp.where(live, jnp.exp(gap), 0.0)))
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxact._arguments import as_floats, is_complex
 from jaxact._derivatives import Backward, differentiable
+from jaxact._exp import decay
 from jaxact_kernels.maths.program import Tile, narrow, widen
 from jaxact_kernels.maths.series import exp_remainder, log1p_small
 
@@ -30,11 +31,16 @@ def _with_slope(value: Elementwise, slope: Elementwise) -> Elementwise:
 
 
 def softplus_value(x: Array) -> Array:
-    return jnp.maximum(x, 0.0) + log1p_small(jnp.exp(-jnp.abs(x)))
+    return jnp.maximum(x, 0.0) + log1p_small(decay(-jnp.abs(x)))
+
+
+def _sigmoid_value(x: Array) -> Array:
+    e = decay(-jnp.abs(x))
+    return jnp.where(x >= 0.0, 1.0, e) / (1.0 + e)
 
 
 def _sigmoid_slope_value(x: Array) -> Array:
-    e = jnp.exp(-jnp.abs(x))
+    e = decay(-jnp.abs(x))
     return e / (1.0 + e * (2.0 + e))
 
 
@@ -55,7 +61,7 @@ def _log1mexp_value(x: Array) -> Array:
 sigmoid_slope: Elementwise = _with_slope(
     _sigmoid_slope_value, lambda x: -sigmoid_slope(x) * jnp.tanh(0.5 * x)
 )
-exact_sigmoid = _with_slope(jax.lax.logistic, sigmoid_slope)
+exact_sigmoid = _with_slope(_sigmoid_value, sigmoid_slope)
 exact_softplus = _with_slope(softplus_value, exact_sigmoid)
 _logit = _with_slope(_logit_value, lambda p: 1.0 / (p * (1.0 - p)))
 _log1mexp_slope: Elementwise = _with_slope(

@@ -1,15 +1,33 @@
 """The XLA route: a row program on whole arrays, in plain operations that XLA can fuse."""
 
+import dataclasses
+import math
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxact_kernels.maths.program import RowProgram, Tile, absorb, whole_tile
+from jaxact import _cpu
+from jaxact._exp import decay
+from jaxact_kernels.maths.program import RowProgram, Tile, absorb, whole_tile, widen
+from jaxact_kernels.maths.softmax import Softmax
+
+_LIBRARY_DTYPES = (jnp.float32, jnp.bfloat16)  # those whose maximum the CPU has a fast routine for
 
 
-def run(program: RowProgram, operands: Tile, axes: tuple[int, ...]) -> Tile:
-    """The outputs of `program` in the working dtype, at shapes that broadcast to their own."""
+def run(program: RowProgram, operands: Tile, axes: tuple[int, ...], on_cpu: bool = False) -> Tile:
+    """The outputs of `program` in the working dtype, at shapes that broadcast to their own.
+
+    `on_cpu` asks for the CPU's spelling, which needs whole rows of a known width on one device,
+    and is not fit to be differentiated.
+    """
     tile = whole_tile(operands, axes[-1] if axes else 0)
     shape = jnp.broadcast_shapes(*(value.shape for value in operands.values()))
+    # XLA has fused routines for a whole softmax, which it finds if it is spelled the usual way.
+    short = on_cpu and math.prod(shape[axis] for axis in axes) < 24
+    usual = isinstance(program, Softmax) and not short
+    program = Softmax(divides=True) if usual else dataclasses.replace(program, exp=decay)
+    folded = on_cpu and bool(axes) and 0 not in shape and not usual
 
     def along_row(value: Array) -> Array:
         sizes = [
@@ -18,14 +36,26 @@ def run(program: RowProgram, operands: Tile, axes: tuple[int, ...]) -> Tile:
         return jnp.broadcast_to(value, sizes)
 
     def maximum(peaks: list[Array]) -> Array:
-        return jnp.max(along_row(peaks[0]), axes, keepdims=True, initial=-jnp.inf)
+        (peak,) = peaks
+        if folded and (peak is not tile["x"] or operands["x"].dtype not in _LIBRARY_DTYPES):
+            return _cpu.maximum(along_row(peak), axes)
+        if folded:
+            peak = operands["x"]  # a conversion that the terms share would be written to memory
+        return widen(jnp.max(along_row(peak), axes, keepdims=True, initial=-jnp.inf))
 
-    def total(terms: list[Tile]) -> Tile:
-        return {
-            name: jnp.sum(along_row(term), axes, keepdims=True) for name, term in terms[0].items()
-        }
+    def total(tiles: list[Tile]) -> Tile:
+        (terms,) = tiles
+        if folded:
+            alike = [jnp.broadcast_to(term, shape) for term in terms.values()]
+            return dict(zip(terms, _cpu.sums(alike, axes), strict=True))
+        return {name: jnp.sum(along_row(term), axes, keepdims=True) for name, term in terms.items()}
 
     values: Tile = {}
     if program.reduces:
         values = program.finish(tile, absorb(program, {}, None, [tile], maximum, total))
-    return {name: values[name] for name in program.row_outputs()} | program.emit(tile | values)
+    if folded:
+        values = jax.tree.map(_cpu.opaque, values)
+    emitted = program.emit(tile | values)
+    if folded:
+        emitted = jax.tree.map(_cpu.vectorised, emitted)
+    return {name: values[name] for name in program.row_outputs()} | emitted

@@ -4,12 +4,13 @@
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxact_kernels.maths.logits import locate, masked
+from jaxact_kernels.maths.logits import locate, masked, nonempty
 from jaxact_kernels.maths.program import RowProgram, Tile, lowest, scaled
 from jaxact_kernels.maths.series import exp_remainder
 
@@ -21,11 +22,11 @@ class _Comparison(NamedTuple):
     q: Array
 
 
-def _compare(tile: Tile) -> _Comparison:
-    model, target = locate(tile), locate(tile, "target_")
+def _compare(tile: Tile, exp: Callable[[Array], Array]) -> _Comparison:
+    model, target = locate(tile, "", exp), locate(tile, "target_", exp)
     p_gap, q_gap = (jnp.maximum(classes.gap, lowest(classes.gap)) for classes in (model, target))
-    p = model.exp * jnp.exp(-tile["log_total"])
-    q = target.exp * jnp.exp(-tile["target_log_total"])
+    p = model.exp * (1.0 / (1.0 + nonempty(tile["rest"])))
+    q = target.exp * (1.0 / (1.0 + nonempty(tile["target_rest"])))
     both = model.live & target.live
     log_ratio = (p_gap - q_gap) - (tile["log_total"] - tile["target_log_total"])
     close = both & (jnp.abs(log_ratio) < 0.5)
@@ -44,7 +45,7 @@ class Divergence(RowProgram):
         return ("divergence",)
 
     def terms(self, tile: Tile) -> Tile:
-        return {"divergence": _compare(tile).term}
+        return {"divergence": _compare(tile, self.exp).term}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,7 @@ class DivergenceGradient(RowProgram):
         return {"gradient": self.operand}
 
     def emit(self, tile: Tile) -> Tile:
-        compared = _compare(tile)
+        compared = _compare(tile, self.exp)
         slope = compared.p_slope
         if self.operand == "target_x":
             slope = compared.q_slope - compared.q * tile["divergence"]

@@ -4,6 +4,7 @@ The maximum is kept in capped units, before the temperature, so that `x - max` i
 values. A row's normaliser is kept as `rest`: the sum of `exp(gap)` less the maximum's own 1.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -70,13 +71,10 @@ class Classes(NamedTuple):
     live: Array  # neither masked nor -inf
     winner: Array
     gap: Array  # (logit - max) / temperature; a constant 0 for the winner and where not live
-
-    @property
-    def exp(self) -> Array:
-        return jnp.where(self.live, jnp.exp(self.gap), 0.0)
+    exp: Array  # exp(gap), and 0 where not live
 
 
-def locate(tile: Tile, prefix: str = "") -> Classes:
+def locate(tile: Tile, prefix: str = "", exp: Callable[[Array], Array] = jnp.exp) -> Classes:
     """The classes of `tile["x"]` against "max" and "rest", safe to differentiate to any order.
 
     The derivative of "max" is the winner's own. Its gap is then constant, and saying so keeps
@@ -87,7 +85,8 @@ def locate(tile: Tile, prefix: str = "") -> Classes:
     # The select also stops a caller's multiply from fusing with this subtraction.
     gap = scaled(jnp.where(live, capped(x, tile), peak) - peak, tile)
     winner = live & is_winner(gap, tile[prefix + "rest"])
-    return Classes(live, winner, jnp.where(winner, 0.0, gap))
+    gap = jnp.where(winner, 0.0, gap)
+    return Classes(live, winner, gap, jnp.where(live, exp(gap), 0.0))
 
 
 def probabilities(tile: Tile, classes: Classes | None = None) -> Array:

@@ -29,6 +29,9 @@ class RowProgram:
     has_peak: ClassVar[bool] = False
     reduces: ClassVar[bool] = True
 
+    # Called on gaps only, which are never positive, so a back end may bring a cheaper one.
+    exp: Callable[[Array], Array] = dataclasses.field(default=jnp.exp, kw_only=True, repr=False)
+
     def row_outputs(self) -> tuple[str, ...]:
         """Those results of `finish` that the caller receives."""
         return ()
@@ -171,6 +174,9 @@ def merge(
         alone = total(leads.astype(jnp.int32)) == 1
         leaders = total(jnp.where(leads, own, 0.0))
         peak["max"] = jnp.where(alone | jnp.isnan(leaders), leaders, top)
+        if "scale" in row:  # an empty part's gap would overflow in the temperature's derivative
+            constant = jax.lax.stop_gradient(row["scale"])
+            row = {"scale": jnp.where(own == lowest(own), constant, row["scale"])}
         states = rebased(program, row, states, peak["max"], ~(leads & alone))
     return {name: total(value) for name, value in states.items()} | peak
 

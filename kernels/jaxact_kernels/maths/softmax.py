@@ -12,17 +12,20 @@ from jaxact_kernels.maths.statistics import Statistics
 
 # Far enough above one half that two rounded probabilities cannot both exceed it.
 _WINNER_PROBABILITY = 0.75
+# Lost in any real total, which is at least 1, but spares an empty row a division by zero.
+_NEGLIGIBLE = 1e-30
 
 
 def _gap(tile: Tile) -> Array:
-    x = logits(tile)
-    # The select stops a caller's multiply from fusing with this subtraction.
-    return scaled(jnp.where(x > tile["max"], tile["max"], x) - tile["max"], tile)
+    # The minimum stops a caller's multiply from fusing with this subtraction.
+    return scaled(jnp.minimum(logits(tile), tile["max"]) - tile["max"], tile)
 
 
 @dataclasses.dataclass(frozen=True)
 class Softmax(RowProgram):
     """`y = exp(gap) / sum(exp(gap))`."""
+
+    divides: bool = False  # or else multiplies by the reciprocal, which is cheaper in a kernel
 
     has_peak = True
 
@@ -33,17 +36,14 @@ class Softmax(RowProgram):
         return logits(tile)
 
     def terms(self, tile: Tile) -> Tile:
-        return {"total": jnp.exp(_gap(tile))}
+        return {"total": self.exp(_gap(tile)) + _NEGLIGIBLE}
 
     def rebase(self, sums: Tile, gap: Array, overtaken: Array) -> Tile:
         return {"total": sums["total"] * jnp.exp(gap)}
 
-    def finish(self, row: Tile, state: Tile) -> Tile:
-        total = jnp.where(state["total"] == 0.0, 1.0, state["total"])
-        return {"max": state["max"], "reciprocal": 1.0 / total}
-
     def emit(self, tile: Tile) -> Tile:
-        return {"y": masked(jnp.exp(_gap(tile)) * tile["reciprocal"], tile, 0.0)}
+        e, total = self.exp(_gap(tile)), tile["total"]
+        return {"y": masked(e / total if self.divides else e * (1.0 / total), tile, 0.0)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +70,8 @@ class SoftmaxGradient(RowProgram):
 
     def emit(self, tile: Tile) -> Tile:
         y = tile["y"]
-        g = jnp.where(y == 0.0, 0.0, tile["g"])
-        centred = jnp.where(y > _WINNER_PROBABILITY, 0.0, g - tile["winner_g"]) - tile["mean"]
+        settled = (y == 0.0) | (y > _WINNER_PROBABILITY)
+        centred = jnp.where(settled, 0.0, tile["g"] - tile["winner_g"]) - tile["mean"]
         return {"dx": jnp.where(y == 0.0, 0.0, scaled(y * centred, tile))}
 
 
@@ -98,7 +98,7 @@ class LogSoftmaxGradient(RowProgram):
         return {"dx": "x"}
 
     def terms(self, tile: Tile) -> Tile:
-        g, winner = masked(tile["g"], tile, 0.0), locate(tile).winner
+        g, winner = masked(tile["g"], tile, 0.0), locate(tile, exp=self.exp).winner
         return {"winner_g": jnp.where(winner, g, 0.0), "others_g": jnp.where(winner, 0.0, g)}
 
     def finish(self, row: Tile, state: Tile) -> Tile:
@@ -109,7 +109,7 @@ class LogSoftmaxGradient(RowProgram):
         }
 
     def emit(self, tile: Tile) -> Tile:
-        classes = locate(tile)
+        classes = locate(tile, exp=self.exp)
         others_dx = masked(tile["g"], tile, 0.0) - classes.exp * tile["exp_factor"]
         dx = scaled(jnp.where(classes.winner, tile["winner_dx"], others_dx), tile)
         return {"dx": masked(jnp.where(is_empty(tile["rest"]), 0.0, dx), tile, 0.0)}

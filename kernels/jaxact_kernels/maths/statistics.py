@@ -56,7 +56,7 @@ class Statistics(RowProgram):
         x = logits(tile)
         top = x >= tile["max"]
         gap = scaled(x - tile["max"], tile)
-        below = jnp.where(top, 0.0, jnp.exp(gap))
+        below = jnp.where(top, 0.0, self.exp(gap))
         terms = {"top": top.astype(x.dtype), "below": below}
         if self.mean_gap:
             terms["moment"] = below * jnp.maximum(gap, lowest(gap))
@@ -140,7 +140,7 @@ class StatisticsGradient(RowProgram):
         return {"dx": "x"}
 
     def emit(self, tile: Tile) -> Tile:
-        classes = locate(tile)
+        classes = locate(tile, exp=self.exp)
         dx = self.capped_gradient(tile, classes)
         if "cap" in tile:
             dx = dx * tanh_slope(jnp.where(classes.live, tile["x"], 0.0) * (1.0 / tile["cap"]))
@@ -197,7 +197,7 @@ class OptionGradients(StatisticsGradient):
         return {"dweights": "max"} if "weights" in self.wanted else {}
 
     def terms(self, tile: Tile) -> Tile:
-        classes, terms = locate(tile), {}
+        classes, terms = locate(tile, exp=self.exp), {}
         if "scale" in self.wanted:
             gap = jnp.maximum(classes.gap, lowest(classes.gap))
             terms["dscale"] = self.gap_gradient(tile, classes) * gap / tile["scale"]
@@ -209,6 +209,6 @@ class OptionGradients(StatisticsGradient):
     def emit(self, tile: Tile) -> Tile:
         if "weights" not in self.wanted:
             return {}
-        classes = locate(tile)
+        classes = locate(tile, exp=self.exp)
         own = jnp.where(classes.winner, tile["g_winner_weight"], tile["g_other_weight"])
         return {"dweights": jnp.where(classes.live, own + classes.gap * tile["g_weighted"], 0.0)}
