@@ -50,7 +50,9 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, operation:
 
 def _capability(platform: str, ctx: mlir.LoweringRuleContext) -> str | None:
     backend = ctx.module_context.backend
-    return backend.devices()[0].compute_capability if platform == "cuda" and backend else None
+    if platform != "cuda" or ctx.module_context.lowering_parameters.for_export or not backend:
+        return None
+    return None if backend.platform == "cpu" else backend.devices()[0].compute_capability
 
 
 def _is_auto_partitioned(mesh: jax.sharding.AbstractMesh, ctx: mlir.LoweringRuleContext) -> bool:

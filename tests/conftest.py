@@ -1,7 +1,4 @@
-import functools
-import inspect
 import os
-import types
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
 
@@ -14,8 +11,7 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
-import jaxact  # noqa: E402
-from support import ROUTES  # noqa: E402
+from support import ROUTES, library  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -36,16 +32,7 @@ def route(request):
 @pytest.fixture
 def api(route):
     """jaxact's functions, each insisting on one route."""
-
-    def routed(function):
-        if (
-            not inspect.isfunction(function)
-            or "implementation" not in inspect.signature(function).parameters
-        ):
-            return function
-        return functools.partial(function, implementation=route)
-
-    return types.SimpleNamespace(**{name: routed(getattr(jaxact, name)) for name in jaxact.__all__})
+    return library(implementation=route)
 
 
 @pytest.fixture(autouse=True, scope="module")

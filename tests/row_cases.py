@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
-from support import integers, normal, uniform
+from support import integers, library, normal, uniform
 
 
 class Data(NamedTuple):
@@ -69,3 +70,19 @@ CASES = {
 
 def bound(name, library, data):
     return lambda *arguments: CASES[name](library, data, *arguments)
+
+
+def shaped_step(name, shape, dtype, implementation="pallas"):
+    """Value and gradient of a case, and its arguments' types, for a matrix too large to make."""
+
+    def step(data, arguments):
+        outputs, pullback = jax.vjp(
+            bound(name, library(implementation=implementation), data), *arguments
+        )
+        return outputs, pullback(jax.tree.map(jnp.sin, outputs))
+
+    sizes = {3: shape[0], 5: shape[1], 1: 1}
+    small = inputs(name, (3, 5), dtype)
+    return step, jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct([sizes[n] for n in a.shape], a.dtype), small
+    )

@@ -1,9 +1,20 @@
 """Routes, inputs and comparisons that the test files share."""
 
+import contextlib
+import functools
+import inspect
+import os
+import subprocess
+import sys
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+
+import jaxact
+from jaxact_kernels.tuning import Tuning, tuning
 
 needs_gpu_kernels = pytest.mark.skipif(
     jax.__version_info__ < (0, 11, 2),
@@ -106,3 +117,37 @@ def assert_matches(function, reference, *arguments, ulps=48, noise=8):
     true_value, true_gradients = in_float64(with_gradients(reference), *arguments)
     assert_close(value, true_value, ulps)
     assert_close(gradients, true_gradients, ulps, noise)
+
+
+def library(**keywords):
+    """jaxact's functions, each with those of the keywords that it takes."""
+
+    def bind(function):
+        takes = inspect.signature(function).parameters
+        return functools.partial(function, **{k: v for k, v in keywords.items() if k in takes})
+
+    functions = inspect.getmembers(jaxact, inspect.isfunction)
+    return types.SimpleNamespace(**{name: bind(function) for name, function in functions})
+
+
+@contextlib.contextmanager
+def tuned(**changes):
+    token = tuning.set(Tuning(**changes))
+    try:
+        yield
+    finally:
+        tuning.reset(token)
+
+
+def run_python(script, **variables):
+    """What the script prints, in a new process on the CPU."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "JAX_PLATFORMS": "cpu"}
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        env=environment | variables,
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,8 +1,6 @@
 """Eight CPU devices: the results of one device, with only a few values per row crossing."""
 
 import functools
-import inspect
-import types
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 import jaxact
 from jaxact_benchmarks.collectives import collectives
 from row_cases import CASES, Data, inputs
-from support import INTERPRETERS, assert_close, cotangents_for, integers, normal, uniform
+from support import INTERPRETERS, assert_close, cotangents_for, integers, library, normal, uniform
 
 ROWS, WIDTH = 8, 256
 EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
@@ -40,15 +38,6 @@ def put(arrays, mesh, rows, classes):
         lambda spec: NamedSharding(mesh, spec), specs_of(arrays, rows, classes)
     )
     return jax.device_put(arrays, shardings)
-
-
-def library(**keywords):
-    def bind(function):
-        takes = inspect.signature(function).parameters if inspect.isfunction(function) else ()
-        return functools.partial(function, **{k: v for k, v in keywords.items() if k in takes})
-
-    names = [name for name in jaxact.__all__ if inspect.isfunction(getattr(jaxact, name))]
-    return types.SimpleNamespace(**{name: bind(getattr(jaxact, name)) for name in names})
 
 
 def case_inputs(name):

@@ -17,6 +17,12 @@ class Instruction(NamedTuple):
     operands: list[str]
     attributes: str
 
+    @property
+    def called(self) -> str | None:
+        """The name of the computation that a fusion runs."""
+        match = re.search(r"calls=%?([\w.-]+)", self.attributes)
+        return match[1] if match else None
+
 
 _HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.*)")

@@ -6,6 +6,7 @@ Needs the `compile` extra. Before JAX 0.12, use one chip in each process.
 import collections
 import contextlib
 import dataclasses
+import itertools
 import os
 import pathlib
 import re
@@ -15,6 +16,8 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import topologies
+
+from jaxact_benchmarks import hlo
 
 
 class Chip(NamedTuple):
@@ -80,41 +83,67 @@ def placed(arguments: Any, chip: str = "h100") -> Any:
 class MachineCode:
     """One Mosaic kernel."""
 
+    name: str
     registers: int
+    shared_bytes: int
     spilled_bytes: int
     instructions: list[str]
     loops: list[list[str]]  # the bodies that touch device memory, or else the whole kernel
+
+    @property
+    def reads(self) -> int:
+        """How many of its loops load logits, which have the widest accesses."""
+        loads = [sum(i.startswith("LDG.E.128") for i in loop) for loop in self.loops]
+        return max(1, sum(count == max(loads) for count in loads if count))
 
     def loop_accesses(self) -> collections.Counter[str]:
         return collections.Counter(
             i for loop in self.loops for i in loop if i[:3] in ("LDG", "STG")
         )
 
-    def resident_blocks(self, shared_bytes: int, chip: str = "h100") -> int:
+    def resident_blocks(self, chip: str = "h100") -> int:
         """How many blocks of 128 threads fit on one SM at once."""
         by_registers = _REGISTERS_PER_CORE // (128 * -(-self.registers // 8) * 8)
-        by_memory = (CHIPS[chip].shared_memory + 1024) // (shared_bytes + 1024)
+        by_memory = (CHIPS[chip].shared_memory + 1024) // (self.shared_bytes + 1024)
         return min(by_registers, by_memory, CHIPS[chip].threads_per_core // 128)
+
+
+# Mosaic compiles a kernel, and so dumps it, only once in a process.
+_compiled_kernels: dict[str, MachineCode] = {}
 
 
 def compile_for(
     function: Callable[..., Any], arguments: Any, chip: str = "h100"
 ) -> tuple[Any, list[MachineCode]]:
-    """The compiled program, and the machine code of its Mosaic kernels."""
+    """The compiled program, and the machine code of each of its `mosaic_calls`."""
     with contextlib.ExitStack() as stack:
         folder = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()))
         os.environ["MOSAIC_GPU_DUMP_TO"] = str(folder)
         stack.callback(os.environ.pop, "MOSAIC_GPU_DUMP_TO")
         compiled = jax.jit(lambda *a: function(*a)).lower(*placed(arguments, chip)).compile()
-        return compiled, [
-            _read(path) for path in sorted(folder.glob("*.ptxas"), key=os.path.getmtime)
-        ]
+        fresh = list(map(_read, sorted(folder.glob("*.ptxas"))))
+    kernels = []
+    for call in mosaic_calls(compiled):
+        key = re.findall(r'kernel_hash = "(.*?)", ', call.attributes)[0]
+        if key not in _compiled_kernels:
+            named = (k for k in fresh if re.search(f"{k.name}(?![A-Za-z])", call.attributes))
+            _compiled_kernels[key] = next(named)
+            fresh.remove(_compiled_kernels[key])
+        kernels.append(_compiled_kernels[key])
+    return compiled, kernels
+
+
+def mosaic_calls(compiled: Any) -> list[hlo.Instruction]:
+    instructions = itertools.chain(*hlo.computations(compiled.as_text()).values())
+    return [each for each in instructions if 'custom_call_target="mosaic_gpu' in each.attributes]
 
 
 def _read(path: pathlib.Path) -> MachineCode:
     log = path.read_text()
     (registers,) = re.findall(r"Used (\d+) registers", log)
     (spilled,) = re.findall(r"(\d+) bytes spill stores", log)
+    passes = path.with_suffix(".mlir-passes.log").read_text()
+    shared_bytes = int(re.findall(r"dynamic_shared_memory_size %c(\d+)", passes)[0])
     instructions: list[str] = []
     labels, loops = {}, []
     for line in path.with_suffix(".sass_ctrl").read_text().splitlines():
@@ -128,4 +157,11 @@ def _read(path: pathlib.Path) -> MachineCode:
     loops = [
         loop for loop in loops if any(i[:3] in ("LDG", "STG") for i in loop) and "EXIT" not in loop
     ]
-    return MachineCode(int(registers), int(spilled), instructions, loops or [instructions])
+    return MachineCode(
+        re.sub(r"_\d+$", "", path.stem),
+        int(registers),
+        shared_bytes,
+        int(spilled),
+        instructions,
+        loops or [instructions],
+    )

@@ -82,7 +82,7 @@ def _launch(
         ],
         grid=(rows.count if plan.clustered else blocks,),
         grid_names=("block",),
-        name=f"jaxact_{type(program).__name__}",
+        kernel_name=f"jaxact_{type(program).__name__}",
         **(cluster.dimensions(plan.parts) if plan.clustered else {}),
         # The fast exponential is good to 2 ULP of float32; the fast tanh only to 11 bits.
         compiler_params=plgpu.CompilerParams(

@@ -18,6 +18,10 @@ Tile = dict[str, Array]
 CLASS_OPERANDS = frozenset({"x", "target_x", "y", "g", "where", "weights", "b"})
 
 
+def _exp(x: Array) -> Array:  # `jnp.exp` itself cannot be pickled for the interpreter
+    return jnp.exp(x)
+
+
 @dataclasses.dataclass(frozen=True)
 class RowProgram:
     """A row operation in up to four elementwise steps: `peak`, `terms`, `finish` and `emit`.
@@ -30,7 +34,7 @@ class RowProgram:
     reduces: ClassVar[bool] = True
 
     # Called on gaps only, which are never positive, so a back end may bring a cheaper one.
-    exp: Callable[[Array], Array] = dataclasses.field(default=jnp.exp, kw_only=True, repr=False)
+    exp: Callable[[Array], Array] = dataclasses.field(default=_exp, kw_only=True, repr=False)
 
     def row_outputs(self) -> tuple[str, ...]:
         """Those results of `finish` that the caller receives."""

@@ -1,0 +1,117 @@
+"""The functions that the benchmarks time, each beside its peers. Add one here, and it is in all."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+import jaxact
+
+
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """`ours` and `peer` take the logits and `second`; row functions also `axis` and `where`."""
+
+    ours: Callable[..., Any]
+    peer: Callable[..., Any]  # jax.nn or optax, or the usual composition of the two
+    torch: Callable[..., Any] | None = None  # takes the torch module first
+    second: str | None = None  # "labels", "probabilities" or "logits"
+    is_loss: bool = False
+    by_rows: bool = True
+    per_class: bool = False  # whether the result is as large as the logits
+    domain: str = "logits"
+
+
+def _peer_entropy(x: Array, axis: int, where: Array | None) -> Array:
+    log_p = jax.nn.log_softmax(x, axis, where)
+    return -jnp.sum(jnp.exp(log_p) * (log_p if where is None else jnp.where(where, log_p, 0)), axis)
+
+
+def _peer_log_prob_and_entropy(x: Array, labels: Array, axis: int, where: Array | None) -> Any:
+    loss = optax.softmax_cross_entropy_with_integer_labels(x, labels, axis, where)
+    return -loss, _peer_entropy(x, axis, where)
+
+
+def _peer_kl(x: Array, target: Array, axis: int, where: Array | None) -> Array:
+    log_p, log_q = (jax.nn.log_softmax(each, axis, where) for each in (x, target))
+    log_ratio = log_q - log_p if where is None else jnp.where(where, log_q - log_p, 0)
+    return jnp.sum(jnp.exp(log_q) * log_ratio, axis)
+
+
+def _peer_hardmax(x: Array, axis: int, where: Array | None) -> Array:
+    best = jnp.argmax(x if where is None else jnp.where(where, x, -jnp.inf), axis)
+    return jax.nn.one_hot(best, x.shape[axis], dtype=x.dtype, axis=axis)
+
+
+def _online(x: Array, **keywords: Any) -> Array:
+    return jaxact.OnlineSoftmax.from_logits(x, **keywords).logsumexp()
+
+
+def _torch_cross_entropy(torch: Any, x: Any, labels: Any) -> Any:
+    return torch.nn.functional.cross_entropy(x, labels, reduction="none")
+
+
+def _torch_binary(torch: Any, x: Any, labels: Any) -> Any:
+    return torch.nn.functional.binary_cross_entropy_with_logits(x, labels, reduction="none")
+
+
+_loss = functools.partial(Function, is_loss=True)
+_elementwise = functools.partial(Function, by_rows=False, per_class=True)
+
+# The most important come first, since a run on an accelerator stops at its deadline.
+FUNCTIONS = {
+    "softmax": Function(
+        jaxact.softmax, jax.nn.softmax, lambda t, x: t.softmax(x, -1), per_class=True
+    ),
+    "logsumexp": Function(jaxact.logsumexp, jax.nn.logsumexp, lambda t, x: t.logsumexp(x, -1)),
+    "integer cross-entropy": _loss(
+        jaxact.softmax_cross_entropy_with_integer_labels,
+        optax.softmax_cross_entropy_with_integer_labels,
+        _torch_cross_entropy,
+        "labels",
+    ),
+    "log_softmax": Function(
+        jaxact.log_softmax, jax.nn.log_softmax, lambda t, x: t.log_softmax(x, -1), per_class=True
+    ),
+    "dense cross-entropy": _loss(
+        jaxact.softmax_cross_entropy,
+        optax.softmax_cross_entropy,
+        _torch_cross_entropy,
+        "probabilities",
+    ),
+    "binary cross-entropy": _elementwise(
+        jaxact.sigmoid_binary_cross_entropy,
+        optax.sigmoid_binary_cross_entropy,
+        _torch_binary,
+        "probabilities",
+        is_loss=True,
+    ),
+    "focal loss": _elementwise(
+        jaxact.sigmoid_focal_loss, optax.sigmoid_focal_loss, None, "probabilities", is_loss=True
+    ),
+    "entropy": _loss(jaxact.entropy, _peer_entropy),
+    "log_prob_and_entropy": _loss(
+        jaxact.log_prob_and_entropy, _peer_log_prob_and_entropy, None, "labels"
+    ),
+    "KL divergence": _loss(jaxact.softmax_kl_divergence, _peer_kl, None, "logits"),
+    "sigmoid": _elementwise(jaxact.sigmoid, jax.nn.sigmoid, lambda t, x: t.sigmoid(x)),
+    "softplus": _elementwise(
+        jaxact.softplus, jax.nn.softplus, lambda t, x: t.nn.functional.softplus(x)
+    ),
+    "log_sigmoid": _elementwise(
+        jaxact.log_sigmoid, jax.nn.log_sigmoid, lambda t, x: t.nn.functional.logsigmoid(x)
+    ),
+    "logit": _elementwise(
+        jaxact.logit, jax.scipy.special.logit, lambda t, x: t.logit(x), domain="fractions"
+    ),
+    "log1mexp": _elementwise(jaxact.log1mexp, jax.nn.log1mexp, domain="fractions"),
+    "hardmax": Function(jaxact.hardmax, _peer_hardmax, per_class=True),
+    "OnlineSoftmax": Function(_online, jax.nn.logsumexp),
+}
+HEADLINE = ("softmax", "logsumexp", "integer cross-entropy")
+WITH_KERNELS = tuple(name for name, f in FUNCTIONS.items() if f.by_rows and name != "hardmax")

@@ -1,0 +1,57 @@
+"""Seconds for one call, on each kind of device."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+_LEAST_REPEATS = 5
+_QUEUED_CALLS = 20
+
+
+def interleaved(calls: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
+    """Median wall times, taken in turns so that all the calls meet the same noise."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for call in calls.values():
+        jax.block_until_ready(call())
+    end = time.perf_counter() + seconds * len(calls)
+    while (
+        any(len(times) < _LEAST_REPEATS for times in samples.values()) or time.perf_counter() < end
+    ):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            jax.block_until_ready(call())
+            samples[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def time_programs(
+    programs: Mapping[str, Callable[[Any], Any]], inputs: Any, seconds: float
+) -> dict[str, float]:
+    """The time of each compiled program on `inputs`."""
+    if jax.default_backend() == "cpu":
+        return interleaved({name: lambda f=f: f(inputs) for name, f in programs.items()}, seconds)  # type: ignore[misc]
+    timer = _on_gpu if jax.default_backend() == "gpu" else _queued
+    return {name: timer(program, inputs) for name, program in programs.items()}
+
+
+def _on_gpu(program: Callable[[Any], Any], inputs: Any) -> float:
+    """The time that its kernels ran for, as CUPTI saw it."""
+    from jax.experimental.mosaic.gpu import profiler
+
+    timer: Any = profiler.Cupti(finalize=False)
+    _, milliseconds = timer.measure(program, iterations=_LEAST_REPEATS)(inputs)
+    return statistics.median(milliseconds) / 1e3
+
+
+def _queued(program: Callable[[Any], Any], inputs: Any) -> float:
+    """Calls queued back to back, so that the host's share overlaps the device's."""
+
+    def burst() -> Any:
+        for _ in range(_QUEUED_CALLS):
+            outputs = program(inputs)
+        return outputs
+
+    return interleaved({"burst": burst}, 0.0)["burst"] / _QUEUED_CALLS
