@@ -15,7 +15,7 @@ from jaxact_kernels.launch import DTYPES
 # The narrowest rows for which "auto" takes the GPU kernel; docs/kernels.md has the evidence.
 _HOPPER_WIDTHS = {
     "softmax": 32768,
-    "log_softmax": 32768,
+    "log_softmax": 512,
     "logsumexp": 32768,
     "OnlineSoftmax": 32768,
     "entropy": 1024,

@@ -66,21 +66,19 @@ class Case:
         cotangent = _random("logits", 3, self.shape, self.dtype) if has_cotangent else None
         return Inputs(_random(function.domain, 0, self.shape, self.dtype), second, where, cotangent)
 
-    def program(
-        self, implementation: Callable[..., Any], **keywords: Any
-    ) -> Callable[[Inputs], Any]:
+    def program(self, function: Callable[..., Any], **keywords: Any) -> Callable[[Inputs], Any]:
         """What gets timed, for our function or its peer."""
 
         def forward(x: Array, second: Array | None, where: Array | None) -> Any:
             rows = {"axis": self.axis, "where": where} if FUNCTIONS[self.function].by_rows else {}
-            return implementation(x, *[second] * (second is not None), **rows, **keywords)
+            return function(x, *[second] * (second is not None), **rows, **keywords)
 
         def run(inputs: Inputs) -> Any:
             mapped = jax.vmap(forward) if self.vmapped else forward
-            function = functools.partial(mapped, second=inputs.second, where=inputs.where)
+            of_logits = functools.partial(mapped, second=inputs.second, where=inputs.where)
             if self.direction == "forward":
-                return function(inputs.x)
-            value, pullback = jax.vjp(function, inputs.x)
+                return of_logits(inputs.x)
+            value, pullback = jax.vjp(of_logits, inputs.x)
             ones = jax.tree.map(jnp.ones_like, value)
             return value, pullback(ones if inputs.cotangent is None else inputs.cotangent)[0]
 

@@ -26,11 +26,11 @@ WIDTHS = (1024, 16384, 32768, 50257, 131072)
 
 
 def cost(
-    case: Case, implementation: Callable[..., Any], **keywords: Any
+    case: Case, function: Callable[..., Any], **keywords: Any
 ) -> tuple[float, float, list[MachineCode]]:
     """Bytes moved and temporary memory in multiples of the logits' size, and the kernels."""
     compiled, kernels = compile_for(
-        case.program(implementation, **keywords), [jax.eval_shape(case.inputs)]
+        case.program(function, **keywords), [jax.eval_shape(case.inputs)]
     )
     temporary = compiled.memory_analysis().temp_size_in_bytes
     return (

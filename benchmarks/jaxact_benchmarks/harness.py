@@ -40,7 +40,7 @@ def contenders(case: Case) -> dict[str, Program]:
 
 
 @jax.jit
-def _relative_error(found: Any, expected: Any) -> jax.Array:
+def relative_error(found: Any, expected: Any) -> jax.Array:
     def error(a: jax.Array, b: jax.Array) -> jax.Array:
         a, b = (jnp.where(b == -jnp.inf, 0, each).astype(jnp.float32) for each in (a, b))
         return jnp.linalg.norm((a - b).ravel()) / jnp.linalg.norm(b.ravel())
@@ -59,7 +59,7 @@ def checker(case: Case, inputs: Inputs) -> Callable[[Any], None]:
     tolerance = max(1e-4, 2 * float(jnp.finfo(case.dtype).eps))
 
     def check(found: Any) -> None:
-        if not (error := float(_relative_error(found, expected))) <= tolerance:
+        if not (error := float(relative_error(found, expected))) <= tolerance:
             raise ValueError(f"wrong result: relative error {error:.1e}")
 
     return check

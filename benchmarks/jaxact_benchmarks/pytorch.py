@@ -61,3 +61,14 @@ def run(cases: Sequence[Case], deadline: float, compiled: bool) -> Iterator[Reco
             yield harness.record(case, name, seconds_for(call))
         except Exception as error:
             yield harness.failure(case, name, error)
+
+
+def head_seconds(*arrays: jax.Array) -> float:
+    """Value and gradient of the loss on materialised logits."""
+    hidden, weights, labels = map(tensor, arrays)
+    moved = hidden.requires_grad_(), weights.requires_grad_()
+    return seconds_for(
+        lambda: torch.autograd.grad(
+            torch.nn.functional.cross_entropy(hidden @ weights, labels), moved
+        )
+    )

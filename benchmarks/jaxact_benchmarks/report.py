@@ -24,7 +24,7 @@ def table(rows: Sequence[Mapping[str, Any]]) -> str:
 def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
-    return str(value)
+    return " ".join(str(value).split())
 
 
 def device_name() -> str:

@@ -29,7 +29,7 @@ def bytes_moved(compiled: Any, kernels: Sequence[MachineCode]) -> int:
             sizes[instruction.name],
             sum(map(sizes.__getitem__, set(instruction.operands))),
         )
-        if "gather" in fused and "reduce" not in fused and written * 100 < read:
+        if "gather" in fused and "reduce" not in fused and written * 20 < read:
             read = written
         total += read * reads.get(instruction.name, 1) + written
     return total

@@ -1,6 +1,7 @@
 """How a GPU kernel walks its rows: access width, unrolling, on-chip storage and row splitting."""
 
 import dataclasses
+import math
 
 import jax.numpy as jnp
 
@@ -21,6 +22,7 @@ SHARED_MEMORY = {
 }
 _REDUCTION_SCRATCH = 2 << 10
 _ACCESS_BYTES = 16
+_PARTS_WORTH_A_SECOND_READ = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +34,9 @@ class Plan:
     unroll: int
     steps: int
     loose: int
-    parts: int  # blocks that share a row's steps
-    stash: bool
-    clustered: bool  # the parts exchange their states and finish the row themselves
+    parts: int = 1  # blocks that share a row's steps
+    stash: bool = False  # the steps stay in shared memory between the two passes
+    clustered: bool = False  # the parts exchange their states and finish the row themselves
 
     @property
     def tile(self) -> int:
@@ -60,21 +62,31 @@ def make_plan(program: RowProgram, rows: Rows, choices: Tuning, capability: str)
     tile_bytes = vector * sum(value.dtype.itemsize for value in floats)  # for each thread
     unroll = max(1, choices.step_bytes // tile_bytes)
     if tiles <= unroll:
-        return Plan(width, vector, unroll, 0, tiles, parts=1, stash=False, clustered=False)
+        return Plan(width, vector, unroll, steps=0, loose=tiles)
 
-    steps, loose = divmod(tiles, unroll)
-    plan = Plan(width, vector, unroll, steps, loose, parts=1, stash=False, clustered=False)
     two_passes = program.reduces and bool(program.class_outputs())
-    room = (SHARED_MEMORY[capability] - _REDUCTION_SCRATCH) // (THREADS * tile_bytes * unroll)
-    blocks_needed = 1 << (-(-steps // room) - 1).bit_length()
-    if two_passes and 1 < blocks_needed <= choices.cluster:
-        return dataclasses.replace(plan, parts=blocks_needed, stash=True, clustered=True)
-    parts = max(1, min(choices.blocks // rows.count, steps // 2))
-    stash = two_passes and choices.resident and steps <= room
+    row_bytes, room = tiles * THREADS * tile_bytes, SHARED_MEMORY[capability] - _REDUCTION_SCRATCH
+    parts = max(1, min(choices.blocks // rows.count, tiles // unroll // 2))
     # A second read costs more than idle SMs do, until most of them are idle.
-    if stash and rows.count * 16 >= choices.blocks or two_passes and parts < 8:
+    if two_passes and parts < _PARTS_WORTH_A_SECOND_READ:
         parts = 1
-    return dataclasses.replace(plan, parts=parts, stash=stash and parts == 1)
+    stash = two_passes and choices.resident and parts == 1 and row_bytes <= room
+    # Half the room, so that a second block on the SM computes while the first one waits.
+    cluster = min(choices.cluster, 2 ** math.ceil(math.log2(2 * row_bytes / room)))
+    clustered = two_passes and row_bytes > room and row_bytes <= cluster * room * 3 // 4
+    if stash and row_bytes > room // 2:
+        unroll *= 2  # alone on its SM, the block must keep enough loads in flight by itself
+    steps, loose = divmod(tiles, unroll)
+    return Plan(
+        width,
+        vector,
+        unroll,
+        steps,
+        loose,
+        cluster if clustered else parts,
+        stash or clustered,
+        clustered,
+    )
 
 
 def _aligned_width(width: int, vector: int) -> int:

@@ -1,0 +1,38 @@
+# Each target installs what it needs into $(VENV). On a TPU, add JAX='jax[tpu]'.
+PYTHON ?= python3
+VENV ?= .venv
+JAX ?= $(if $(shell command -v nvidia-smi),jax[cuda13],jax)
+RUN = $(VENV)/bin/python
+
+.PHONY: demo examples test lint notebook benchmark compiled
+
+demo: $(VENV)/has-examples
+	$(RUN) examples/softmax_head.py
+
+examples: demo
+	$(RUN) examples/sigmoid_head.py
+	$(RUN) examples/language_model.py
+
+test: $(VENV)/has-test
+	$(RUN) -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(RUN) -m ruff check
+	$(RUN) -m ruff format --check
+	$(RUN) -m mypy
+
+notebook: $(VENV)/has-notebook
+	$(RUN) -m pytest benchmarks/test_notebook.py
+
+benchmark: $(VENV)/has-benchmarks
+	$(RUN) -m jaxact_benchmarks $(ARGS)
+
+compiled: $(VENV)/has-compile
+	$(RUN) -m jaxact_benchmarks.compiled $(ARGS)
+
+$(VENV)/has-%: pyproject.toml | $(RUN)
+	$(RUN) -m pip install --quiet --no-compile --editable '.[$*]' '$(JAX)'
+	touch $@
+
+$(RUN):
+	$(PYTHON) -m venv $(VENV)

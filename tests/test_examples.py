@@ -1,0 +1,54 @@
+"""Each example reaches its outcome."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gpt2
+import language_model
+import softmax_head
+
+pytestmark = pytest.mark.usefixtures("lenient")
+TINY = gpt2.GPT2(vocabulary=64, positions=16, width=16, heads=2, layers=1)
+
+
+def test_softmax_head_on_iris():
+    assert softmax_head.run("iris")[0] >= 0.92
+
+
+def test_softmax_head_on_digits_and_its_kernels():
+    accuracy, logits = softmax_head.run("digits")
+    assert accuracy >= 0.96
+    assert max(softmax_head.compare_kernels(logits[:8]).values()) < 1e-5
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12, 2), reason="flax.nnx needs JAX below 0.12.2")
+def test_sigmoid_head(tmp_path):
+    import sigmoid_head
+
+    scores, constant = sigmoid_head.run(tmp_path / "plot.png")
+    assert scores.mean() > constant.mean() + 0.1
+    assert (scores > constant).sum() >= 13
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_attention_is_causal():
+    tokens = jnp.arange(8)[None]
+    variables = TINY.init(jax.random.key(0), tokens)
+    before, after = (jax.jit(TINY.apply)(variables, t) for t in (tokens, tokens.at[0, 5].set(40)))
+    np.testing.assert_array_equal(before[0, :5], after[0, :5])
+    assert (before[0, 6] != after[0, 6]).any()
+
+
+def test_fine_tuning_lowers_the_loss_as_optax_does():
+    batches = np.tile(np.arange(9), (60, 4, 1))
+    params = TINY.init(jax.random.key(0), batches[0])["params"]
+    ours, theirs = (
+        language_model.fine_tune(TINY, params, head, batches)
+        for head in (language_model.fused_head, language_model.optax_head)
+    )
+    assert ours["held-out loss after"] < ours["held-out loss before"] - 0.03
+    assert ours["held-out loss after"] == pytest.approx(theirs["held-out loss after"], abs=0.02)
+    assert ours["loss error"] < 1e-6
+    assert ours["gradient error"] < 2**-7
