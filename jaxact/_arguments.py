@@ -49,7 +49,7 @@ def static(axis: Axis) -> Axis:
     if type(axis) is int or axis is None:
         return axis
     try:
-        return tuple(map(operator.index, axis if jnp.iterable(axis) else [axis]))  # type: ignore[arg-type]
+        return tuple(map(operator.index, axis if jnp.iterable(axis) else [axis]))
     except TypeError:
         raise TypeError(
             f"`axis` must be a static int, a sequence of them, or None; got {axis!r}."

@@ -88,7 +88,7 @@ def _product(head: Head, left: Array, right: Array, contracted: tuple[int, int])
     dtype = working_dtype(left.dtype)
     if left.dtype != right.dtype:
         left, right = left.astype(dtype), right.astype(dtype)
-    dimensions = (([contracted[0]], [contracted[1]]), ([], []))
+    dimensions = ((contracted[:1], contracted[1:]), ((), ()))
     return jax.lax.dot_general(
         left, right, dimensions, head.precision, preferred_element_type=dtype
     )

@@ -3,7 +3,6 @@
 import functools
 import math
 import numbers
-import operator
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeVar
 
@@ -21,6 +20,7 @@ from jaxact._arguments import (
     as_mask,
     new_call,
     same_precision,
+    with_rank,
 )
 from jaxact._chunks import SHARED, Head, projected_statistics, projected_total
 from jaxact._derivatives import times
@@ -164,7 +164,8 @@ def _operands(name: str, inputs: _Inputs, settings: _Settings) -> tuple[Call, Ti
         )
     if label.shape != hidden.shape[:-1]:
         raise ValueError(
-            f"`labels` must have one class index per token, shape {hidden.shape[:-1]}; got {label.shape}."
+            f"`labels` must have one class index per token, shape {hidden.shape[:-1]}; "
+            f"got {label.shape}."
         )
     shape, dtype = (*label.shape, weights.shape[1]), working_dtype(hidden.dtype)
     call = new_call(name, -1, len(shape), settings.implementation, settings.axis_name)
@@ -191,7 +192,10 @@ def _on_token_shards(
             return jnp.broadcast_to(value, (*batch, width)).reshape(math.prod(batch), width)
 
         flat = {name: flatten(name, value) for name, value in shards.items()}
-        return body(call, locate_labels(call, flat, flat["projection"].shape[1]), batch)
+        row = locate_labels(call, flat, flat["projection"].shape[1])
+        if factors := [row.pop(name) for name in ("token_weights", "share") if name in row]:
+            row["token_weights"] = math.prod(jnp.where(row["keep"], each, 0.0) for each in factors)
+        return body(call, row, batch)
 
     layouts = {"hidden": [*range(-operands["hidden"].ndim, -1), None], "projection": [None, -1]}
     return on_shards(flattened, call, operands, layouts=layouts)
@@ -215,30 +219,34 @@ def _cross_entropy(inputs: _Inputs, settings: _Settings, reduction: str) -> Arra
     program = loss_statistics(operands)
 
     def losses(call: Call, row: Tile, batch: tuple[int, ...]) -> Array:
-        return _token_losses(settings.head(call, program), _padding_weighs_nothing(row)).reshape(
-            *batch, 1
-        )
+        return _token_losses(settings.head(call, program), row).reshape(*batch, 1)
 
-    def totals(call: Call, row: Tile, batch: tuple[int, ...]) -> list[Array]:
-        head, row = settings.head(call, program), _padding_weighs_nothing(row)
+    def total(call: Call, row: Tile, batch: tuple[int, ...]) -> Array:
+        head = settings.head(call, program)
         # With the classes sharded, a token's loss is not known until all its chunks are done.
-        total = _token_losses(head, row) if call.axis_name else projected_total(head, row)["total"]
-        factors = pick(row, "token_weights", "label_weight").values()
-        weight = functools.reduce(operator.mul, factors, row["keep"].astype(total.dtype))
-        return [jnp.sum(value).reshape([1] * (len(batch) + 1)) for value in (total, weight)]
+        found = _token_losses(head, row) if call.axis_name else projected_total(head, row)["total"]
+        return _shard_sum(found, batch)
 
     if reduction == "none":
         return _on_token_shards(losses, call, operands)[..., 0]
-    total, weight = map(jnp.sum, _on_token_shards(totals, call, operands))
-    if reduction == "sum":
-        return total
-    return total * jnp.where(weight == 0.0, 0.0, 1.0 / jnp.where(weight == 0.0, 1.0, weight))
+    if reduction == "mean":
+        # Divided beforehand, so that the gradients need no second array to be scaled into.
+        weight = jnp.sum(_on_token_shards(_total_weight, call, operands))
+        share = jnp.where(weight == 0.0, 0.0, 1.0 / jnp.where(weight == 0.0, 1.0, weight))
+        operands["share"] = with_rank(share, operands["label"].ndim)
+    return jnp.sum(_on_token_shards(total, call, operands))
 
 
-def _padding_weighs_nothing(row: Tile) -> Tile:
-    return row | {
-        name: jnp.where(row["keep"], row[name], 0.0) for name in pick(row, "token_weights")
-    }
+def _total_weight(_: Call, row: Tile, batch: tuple[int, ...]) -> Array:
+    weights = row["keep"].astype(working_dtype(row["hidden"].dtype))
+    return _shard_sum(
+        math.prod(pick(row, "token_weights", "label_weight").values(), start=weights), batch
+    )
+
+
+def _shard_sum(values: Array, batch: tuple[int, ...]) -> Array:
+    """This shard's sum, as its one entry in an array of the tokens' rank."""
+    return jnp.sum(values).reshape([1] * (len(batch) + 1))
 
 
 @functools.partial(jax.jit, static_argnums=1)

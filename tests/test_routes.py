@@ -70,7 +70,7 @@ def test_a_cpu_program_does_not_import_pallas():
     script = """if True:
         import sys, jax, jaxact
         jax.grad(lambda x: jaxact.softmax(x)[0])(jax.numpy.ones(40000))
-        print([name for name in sys.modules if name in ("jax.experimental.pallas", "optax", "flax")])
+        print(sorted(set(sys.modules) & {"jax.experimental.pallas", "optax", "flax"}))
     """
     assert run_python(script).strip() == "[]"
 
@@ -170,7 +170,8 @@ def test_a_second_process_hits_the_compilation_cache(tmp_path):
     script = """if True:
         import jax, jaxact, numpy as np
         jax.monitoring.register_event_listener(lambda event, **_: print(event))
-        loss = lambda x: jaxact.softmax_cross_entropy_with_integer_labels(jaxact.softmax(x), 0, z_loss=0.1, soft_cap=3.0).sum()
+        cross_entropy = jaxact.softmax_cross_entropy_with_integer_labels
+        loss = lambda x: cross_entropy(jaxact.softmax(x), 0, z_loss=0.1, soft_cap=3.0).sum()
         jax.jit(jax.grad(loss))(np.ones((4, 100), "float32"))
     """
     settings = {

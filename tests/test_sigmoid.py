@@ -76,7 +76,7 @@ def test_losses_match_float64(dtype):
     ]:
 
         def loss(library, name=name):
-            return lambda x, y, options: getattr(library, name)(x, y, where=where, **options)
+            return lambda x, y, given: getattr(library, name)(x, y, where=where, **given)
 
         assert_matches(loss(jaxact), loss(reference), x, y, options, ulps=16)
 

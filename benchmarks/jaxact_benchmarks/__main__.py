@@ -1,4 +1,4 @@
-"""Checks and times jaxact beside jax.nn, optax, PyTorch and a copy, on the device that is present."""
+"""Checks and times jaxact beside jax.nn, optax, PyTorch and a copy, on the device at hand."""
 
 import argparse
 import importlib.util

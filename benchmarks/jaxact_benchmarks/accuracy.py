@@ -31,9 +31,8 @@ def _inputs(name: str, dtype: str) -> Inputs:
         x = random.normal(size=_SHAPE) + first * random.uniform(0, 22, (_SHAPE[0], 1))
         x[::2] -= x[::2].max(-1, keepdims=True)
     else:
-        x = random.uniform(
-            *((0.004, 0.996) if function.domain == "fractions" else (-30, 30)), _SHAPE
-        )
+        low, high = (0.004, 0.996) if function.domain == "fractions" else (-30, 30)
+        x = random.uniform(low, high, _SHAPE)
     second = {
         "labels": jnp.zeros(_SHAPE[0], jnp.int32),
         "probabilities": jnp.asarray(

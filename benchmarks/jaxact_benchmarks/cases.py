@@ -128,7 +128,7 @@ def grid(
 
 
 def sweep(functions: Sequence[str], elements: int, seed: int) -> list[Case]:
-    """What the grid leaves out: masks, other axes, float16, vmap, and tiny, long and random shapes."""
+    """What the grid leaves out: masks, other axes, float16, vmap, and odd and random shapes."""
     by_rows = [name for name in functions if FUNCTIONS[name].by_rows]
     draw = random.Random(seed)
     widths = [round(2 ** draw.uniform(2, 17)) for _ in range(2)]

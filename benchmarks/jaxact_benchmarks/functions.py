@@ -48,8 +48,8 @@ def _peer_hardmax(x: Array, axis: int, where: Array | None) -> Array:
     return jax.nn.one_hot(best, x.shape[axis], dtype=x.dtype, axis=axis)
 
 
-def _online(x: Array, **keywords: Any) -> Array:
-    return jaxact.OnlineSoftmax.from_logits(x, **keywords).logsumexp()
+def _online(x: Array, axis: int, where: Array | None, **keywords: Any) -> Array:
+    return jaxact.OnlineSoftmax.from_logits(x, axis, where, **keywords).logsumexp()
 
 
 def _torch_cross_entropy(torch: Any, x: Any, labels: Any) -> Any:

@@ -93,7 +93,7 @@ def measure(case: Case, programs: dict[str, Program], seconds: float) -> Iterato
             working[name] = jitted
         except Exception as error:
             yield failure(case, name, error)
-    for name, elapsed in time_programs(working, inputs, seconds).items():
+    for name, elapsed in time_programs(working, inputs, seconds, warm=True).items():
         yield record(case, name, elapsed)
 
 

@@ -67,7 +67,7 @@ def _seconds(losses: dict[str, Loss], inputs: tuple[Array, Array, Array]) -> dic
     for name, step in tqdm(steps.items(), "checking"):
         if not (error := relative_error(step(inputs), expected)) < 2e-3:  # room for TF32 products
             raise SystemExit(f"{name} differs from optax by {error:.1e}")
-    seconds = time_programs(steps, inputs, 0.0)
+    seconds = time_programs(steps, inputs, 0.0, warm=True)
     if importlib.util.find_spec("torch") and jax.default_backend() != "tpu":
         from jaxact_benchmarks import pytorch
 

@@ -25,9 +25,9 @@ def _eager(name: str) -> dict[str, float]:
     case = Case(name, (8, 10), "float32", "forward")
     x, second, *_ = case.inputs()
     arguments = [x, *[second] * (second is not None), *[-1, None] * FUNCTIONS[name].by_rows]
-    return interleaved(
-        {side: functools.partial(f, *arguments) for side, f in _both(name).items()}, 0.1
-    )
+    calls = {side: functools.partial(f, *arguments) for side, f in _both(name).items()}
+    jax.block_until_ready([call() for call in calls.values()])
+    return interleaved(calls, 0.1)
 
 
 def _first_call(name: str, direction: str) -> dict[str, float]:
@@ -51,16 +51,15 @@ def _flax_step(name: str) -> dict[str, float]:
     layer, features, inputs = nn.Dense(1000), jnp.ones((case.shape[0], 64)), case.inputs()
 
     def loss(function: Callable[..., Any], params: Any, inputs: Any) -> jax.Array:
-        outputs = case.program(function)(
-            inputs._replace(x=inputs.x + layer.apply(params, features) / 1024)
-        )
+        shift = jnp.asarray(layer.apply(params, features)) / 1024
+        outputs = case.program(function)(inputs._replace(x=inputs.x + shift))
         return sum(jnp.sum(each * each) for each in jax.tree.leaves(outputs))  # type: ignore[return-value]
 
     steps: dict[str, Callable[[Any], Any]] = {
         side: jax.jit(lambda both, f=f: jax.value_and_grad(functools.partial(loss, f))(*both))
         for side, f in _both(name).items()
     }
-    return time_programs(steps, (layer.init(jax.random.key(0), features), inputs), 0.1)
+    return time_programs(steps, (layer.init(jax.random.key(0), features), inputs), 0.2)
 
 
 def _tenfold(name: str) -> report.Record:

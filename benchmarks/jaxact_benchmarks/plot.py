@@ -44,5 +44,5 @@ def bandwidth(records: Sequence[Record]) -> Figure:
         panel.set_ylim(bottom=0)
     figure.supylabel(f"useful GB/s on {device_name()}")
     figure.supxlabel("columns")
-    figure.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=4)
+    figure.legend(legend.values(), map(str, legend), loc="outside upper center", ncols=4)
     return figure

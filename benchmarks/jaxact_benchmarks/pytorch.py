@@ -17,9 +17,9 @@ from jaxact_benchmarks.timing import interleaved
 
 
 def seconds_for(call: Callable[[], Any], seconds: float = 0.1) -> float:
+    call()
     if jax.default_backend() == "cpu":
         return interleaved({"call": call}, seconds)["call"]
-    call()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(11)]
     for event in events:
         call()

@@ -1,5 +1,6 @@
 """Seconds for one call, on each kind of device."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -8,31 +9,36 @@ from typing import Any
 import jax
 
 _LEAST_REPEATS = 5
+_PATIENCE_SECONDS = 20  # calls this slow are steady enough without the repeats
 _QUEUED_CALLS = 20
 
 
 def interleaved(calls: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
-    """Median wall times, taken in turns so that all the calls meet the same noise."""
+    """Median wall times of calls that have run before, taken in turns to meet the same noise."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for call in calls.values():
-        jax.block_until_ready(call())
-    end = time.perf_counter() + seconds * len(calls)
-    while (
-        any(len(times) < _LEAST_REPEATS for times in samples.values()) or time.perf_counter() < end
-    ):
+    begun = time.perf_counter()
+    for repeat in itertools.count(1):
         for name, call in calls.items():
             start = time.perf_counter()
             jax.block_until_ready(call())
             samples[name].append(time.perf_counter() - start)
+        spent = time.perf_counter() - begun
+        if spent > _PATIENCE_SECONDS or (
+            repeat >= _LEAST_REPEATS and spent >= seconds * len(calls)
+        ):
+            break
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def time_programs(
-    programs: Mapping[str, Callable[[Any], Any]], inputs: Any, seconds: float
+    programs: Mapping[str, Callable[[Any], Any]], inputs: Any, seconds: float, warm: bool = False
 ) -> dict[str, float]:
-    """The time of each compiled program on `inputs`."""
+    """The time of each jitted program on `inputs`. `warm` says that each has run already."""
+    if not warm:
+        for program in programs.values():
+            jax.block_until_ready(program(inputs))
     if jax.default_backend() == "cpu":
-        return interleaved({name: lambda f=f: f(inputs) for name, f in programs.items()}, seconds)  # type: ignore[misc]
+        return interleaved({name: lambda f=f: f(inputs) for name, f in programs.items()}, seconds)
     timer = _on_gpu if jax.default_backend() == "gpu" else _queued
     return {name: timer(program, inputs) for name, program in programs.items()}
 

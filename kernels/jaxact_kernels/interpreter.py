@@ -56,7 +56,7 @@ def run(job: backends.Job, operands: Tile) -> Tile:
 
 def _serve() -> None:
     interpret = jax.jit(functools.partial(backends.run, interpret=True), static_argnums=0)
-    while sys.stdin.buffer.peek():
+    while True:
         job, operands = pickle.load(sys.stdin.buffer)
         printed = io.StringIO()
         try:
@@ -71,4 +71,5 @@ def _serve() -> None:
 
 
 if __name__ == "__main__":
-    _serve()
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        _serve()

@@ -73,7 +73,7 @@ def _launch(
         in_specs=[{name: block(value) for name, value in inputs.items()}],
         out_specs=tuple({name: block(value) for name, value in part.items()} for part in outputs),
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel",) * (len(grid) - 1) + ("arbitrary",),
+            dimension_semantics=[pltpu.PARALLEL] * (len(grid) - 1) + [pltpu.ARBITRARY],
             vmem_limit_bytes=plan.vmem_limit,
         ),
         interpret=interpret and pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2),
