@@ -16,6 +16,7 @@ from jaxact._arguments import (
     same_precision,
     with_rank,
 )
+from jaxact._cpu import opaque
 from jaxact._derivatives import Backward, differentiable, times
 from jaxact._exp import decay
 from jaxact._options import TWO, as_option, given
@@ -74,13 +75,13 @@ def sigmoid_focal_loss(
 class _Pair:
     """A logit and its label, seen from the side that the logit favours. Safe to differentiate."""
 
-    def __init__(self, operands: Tile) -> None:
+    def __init__(self, operands: Tile, afresh: bool = False) -> None:
         self.options = operands
         self.x = masked(widen(operands["logits"]), operands, 0.0)
         self.y = masked(widen(operands["labels"]), operands, 0.0)
         self.positive = self.x >= 0.0
         self.margin = self.signed(self.x)  # `abs` has no slope at 0 for higher orders to use
-        self.odds = decay(-self.margin)  # against the favoured side
+        self.odds = decay(-self.margin, afresh)  # against the favoured side
         yes = self.y * operands["pos_weight"] if "pos_weight" in operands else self.y
         self.right = jnp.where(self.positive, yes, 1.0 - self.y)
         self.wrong = jnp.where(self.positive, 1.0 - self.y, yes)
@@ -155,13 +156,13 @@ def _forward(focal: bool, operands: Tile) -> Tile:
     loss = pair.cross_entropy()
     if focal:
         loss = times(pair.balance() * pair.focus(), loss)
-    return {"loss": masked(loss, operands, 0.0)}
+    return {"loss": masked(opaque(loss), operands, 0.0)}
 
 
 def _backward(focal: bool, step: Backward) -> Tile:
-    slopes = (_focal_slopes if focal else _cross_entropy_slopes)(_Pair(step.operands))
+    slopes = (_focal_slopes if focal else _cross_entropy_slopes)(_Pair(step.operands, afresh=True))
     g = step.cotangents["loss"]
-    return {name: masked(g * slopes[name], step.operands, 0.0) for name in step.wanted}
+    return {name: masked(g * opaque(slopes[name]), step.operands, 0.0) for name in step.wanted}
 
 
 _loss = differentiable(_forward, _backward)

@@ -7,57 +7,41 @@ vectorised if it does not run along adjacent elements. So a row is first folded 
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-_FOLDS = 8  # the most that LLVM unrolls
+_FOLDS, _MOST_TERMS = 8, 3  # as much as LLVM unrolls
 _VECTOR = 8
 _LONG_ROW = 1024
-_WORTH_A_PASS = 2**14  # elements, below which fusing with the neighbours matters more
+# Under this many elements the plain spelling serves: it compiles sooner and makes fewer loops.
+WORTH_RESPELLING = 2**12
 
 
-def sums(terms: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
-    # With `add` as its reducer, XLA would treat a single sum as a long one after all.
-    return _folded(terms, axes, 0.0, lambda a, b: a - (-b), jnp.sum, operator.add)
-
-
-def maximum(peak: Array, axes: tuple[int, ...]) -> Array:
-    def larger(a: Array, b: Array) -> Array:
-        return jnp.where(a > b, a, b)  # a NaN may be dropped: the terms carry it
-
-    return _folded([peak], axes, -np.inf, larger, jnp.max, jnp.maximum)[0]
-
-
-def _folded(
-    values: Sequence[Array],
-    axes: tuple[int, ...],
-    identity: float,
-    reducer: Callable[[Array, Array], Array],
-    reduce: Callable[..., Array],
-    combine: Callable[[Array, Array], Array],
-) -> list[Array]:
-    shape = values[0].shape
+def sums(terms: Sequence[Array], axes: tuple[int, ...], heavy: bool) -> list[Array]:
+    """Each term summed over `axes`. `heavy` terms are too much code to unroll eightfold."""
+    if len(terms) > _MOST_TERMS:
+        half = len(terms) // 2
+        return sums(terms[:half], axes, heavy) + sums(terms[half:], axes, heavy)
+    shape = terms[0].shape
     axis = max(axes, key=shape.__getitem__) % len(shape)
-    before, size, after = shape[:axis], shape[axis], shape[axis + 1 :]
 
     def fold(start: int, folds: int, lanes: int) -> list[Array]:
-        parts = [jax.lax.slice_in_dim(v, start, start + folds * lanes, axis=axis) for v in values]
+        parts = [jax.lax.slice_in_dim(t, start, start + folds * lanes, axis=axis) for t in terms]
         folded = jax.lax.reduce(
-            [part.reshape(*before, folds, lanes, *after) for part in parts],
-            [np.array(identity, value.dtype) for value in values],
-            lambda left, right: list(map(reducer, left, right)),
+            [part.reshape(*shape[:axis], folds, lanes, *shape[axis + 1 :]) for part in parts],
+            [np.zeros((), term.dtype) for term in terms],
+            # With `add` as its reducer, XLA would treat a single sum as a long one after all.
+            lambda left, right: [a - (-b) for a, b in zip(left, right, strict=True)],
             [axis],
         )
-        return [reduce(each, axes, keepdims=True) for each in folded]
+        return [jnp.sum(each, axes, keepdims=True) for each in folded]
 
-    pieces = [
-        fold(*piece) for piece in _pieces(0, size, _FOLDS if len(values) < 4 else _FOLDS // 2)
-    ]
-    return [functools.reduce(combine, results) for results in zip(*pieces, strict=True)]
+    pieces = [fold(*piece) for piece in _pieces(0, shape[axis], 2 if heavy else _FOLDS)]
+    return [functools.reduce(operator.add, results) for results in zip(*pieces, strict=True)]
 
 
 def _pieces(start: int, end: int, most: int) -> Iterator[tuple[int, int, int]]:
@@ -69,14 +53,14 @@ def _pieces(start: int, end: int, most: int) -> Iterator[tuple[int, int, int]]:
             folds = max(range(2, most + 1), key=lambda k: (vectors // k * k, k))
             lanes = vectors // folds * _VECTOR
         else:
-            folds, lanes = min(size, most // 2 + 1), 1  # vectorised across rows instead
+            folds, lanes = min(size, 5, most), 1  # vectorised across rows instead
         yield start, folds, lanes
         start += folds * lanes
 
 
 def vectorised(value: Array) -> Array:
     """`value`, computed in a shape that LLVM vectorises, which short rows are not."""
-    if value.size < _WORTH_A_PASS or value.shape[-1] >= 2 * _VECTOR:
+    if value.shape[-1] >= 2 * _VECTOR:
         return value
     if value.shape[-1] < _VECTOR:
         return jax.lax.optimization_barrier(value.reshape(-1)).reshape(value.shape)
@@ -84,5 +68,8 @@ def vectorised(value: Array) -> Array:
 
 
 def opaque(value: Array) -> Array:
-    """`value`, behind a select that stops XLA's reduction library from splitting its consumers."""
+    """`value`, behind a select. XLA's reduction library takes no select, so it stops there.
+
+    Otherwise it takes over the arithmetic on either side, and has the operands written to memory.
+    """
     return jnp.where(value != value, jnp.nan, value)

@@ -1,5 +1,6 @@
 """The sigmoid family. These stay plain XLA, so that they fuse with their neighbours."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxact._arguments import as_floats, is_complex
+from jaxact._cpu import opaque
 from jaxact._derivatives import Backward, differentiable
 from jaxact._exp import decay
 from jaxact_kernels.maths.program import Tile, narrow, widen
@@ -21,26 +23,26 @@ def _with_slope(value: Elementwise, slope: Elementwise) -> Elementwise:
     """`value` with the derivative `slope`, both computed in the working dtype and rounded once."""
 
     def forward(_: None, operands: Tile) -> Tile:
-        return {"y": narrow(value(widen(operands["x"])), operands["x"].dtype)}
+        return {"y": narrow(opaque(value(widen(operands["x"]))), operands["x"].dtype)}
 
     def backward(_: None, step: Backward) -> Tile:
-        return {"x": widen(step.cotangents["y"]) * slope(widen(step.operands["x"]))}
+        return {"x": widen(step.cotangents["y"]) * opaque(slope(widen(step.operands["x"])))}
 
     rule = differentiable(forward, backward)
     return lambda x: rule(None, {"x": x})["y"]
 
 
-def softplus_value(x: Array) -> Array:
+def _softplus_value(x: Array) -> Array:
     return jnp.maximum(x, 0.0) + log1p_small(decay(-jnp.abs(x)))
 
 
-def _sigmoid_value(x: Array) -> Array:
-    e = decay(-jnp.abs(x))
+def _sigmoid_value(x: Array, afresh: bool = False) -> Array:
+    e = decay(-jnp.abs(x), afresh)
     return jnp.where(x >= 0.0, 1.0, e) / (1.0 + e)
 
 
 def _sigmoid_slope_value(x: Array) -> Array:
-    e = decay(-jnp.abs(x))
+    e = decay(-jnp.abs(x), afresh=True)
     return e / (1.0 + e * (2.0 + e))
 
 
@@ -58,11 +60,12 @@ def _log1mexp_value(x: Array) -> Array:
     return jnp.where(x < math.log(2), jnp.log(_one_minus_exp(x)), log1p_small(-jnp.exp(-x)))
 
 
-sigmoid_slope: Elementwise = _with_slope(
-    _sigmoid_slope_value, lambda x: -sigmoid_slope(x) * jnp.tanh(0.5 * x)
+_sigmoid_slope: Elementwise = _with_slope(
+    _sigmoid_slope_value, lambda x: -_sigmoid_slope(x) * jnp.tanh(0.5 * x)
 )
-exact_sigmoid = _with_slope(_sigmoid_value, sigmoid_slope)
-exact_softplus = _with_slope(softplus_value, exact_sigmoid)
+_sigmoid = _with_slope(_sigmoid_value, _sigmoid_slope)
+_softplus_slope = _with_slope(functools.partial(_sigmoid_value, afresh=True), _sigmoid_slope)
+exact_softplus = _with_slope(_softplus_value, _softplus_slope)
 _logit = _with_slope(_logit_value, lambda p: 1.0 / (p * (1.0 - p)))
 _log1mexp_slope: Elementwise = _with_slope(
     lambda x: jnp.exp(-x) / _one_minus_exp(x),
@@ -82,7 +85,7 @@ def sigmoid(x: ArrayLike) -> Array:
     >>> print(f"{jax.grad(jaxact.sigmoid)(17.0):.4e}")
     4.1399e-08
     """
-    return jax.nn.sigmoid(x) if is_complex(x) else exact_sigmoid(as_floats("x", x))
+    return jax.nn.sigmoid(x) if is_complex(x) else _sigmoid(as_floats("x", x))
 
 
 @jax.jit

@@ -9,10 +9,9 @@ from jax import Array
 
 from jaxact import _cpu
 from jaxact._exp import decay
+from jaxact_kernels.maths.divergence import Divergence
 from jaxact_kernels.maths.program import RowProgram, Tile, absorb, whole_tile, widen
 from jaxact_kernels.maths.softmax import Softmax
-
-_LIBRARY_DTYPES = (jnp.float32, jnp.bfloat16)  # those whose maximum the CPU has a fast routine for
 
 
 def run(program: RowProgram, operands: Tile, axes: tuple[int, ...], on_cpu: bool = False) -> Tile:
@@ -23,11 +22,12 @@ def run(program: RowProgram, operands: Tile, axes: tuple[int, ...], on_cpu: bool
     """
     tile = whole_tile(operands, axes[-1] if axes else 0)
     shape = jnp.broadcast_shapes(*(value.shape for value in operands.values()))
+    on_cpu = on_cpu and bool(axes) and math.prod(shape) >= _cpu.WORTH_RESPELLING
     # XLA has fused routines for a whole softmax, which it finds if it is spelled the usual way.
     short = on_cpu and math.prod(shape[axis] for axis in axes) < 24
     usual = isinstance(program, Softmax) and not short
     program = Softmax(divides=True) if usual else dataclasses.replace(program, exp=decay)
-    folded = on_cpu and bool(axes) and 0 not in shape and not usual
+    folded = on_cpu and not usual
 
     def along_row(value: Array) -> Array:
         sizes = [
@@ -37,9 +37,7 @@ def run(program: RowProgram, operands: Tile, axes: tuple[int, ...], on_cpu: bool
 
     def maximum(peaks: list[Array]) -> Array:
         (peak,) = peaks
-        if folded and (peak is not tile["x"] or operands["x"].dtype not in _LIBRARY_DTYPES):
-            return _cpu.maximum(along_row(peak), axes)
-        if folded:
+        if folded and peak is tile["x"] and operands["x"].dtype == jnp.bfloat16:
             peak = operands["x"]  # a conversion that the terms share would be written to memory
         return widen(jnp.max(along_row(peak), axes, keepdims=True, initial=-jnp.inf))
 
@@ -47,7 +45,9 @@ def run(program: RowProgram, operands: Tile, axes: tuple[int, ...], on_cpu: bool
         (terms,) = tiles
         if folded:
             alike = [jnp.broadcast_to(term, shape) for term in terms.values()]
-            return dict(zip(terms, _cpu.sums(alike, axes), strict=True))
+            return dict(
+                zip(terms, _cpu.sums(alike, axes, isinstance(program, Divergence)), strict=True)
+            )
         return {name: jnp.sum(along_row(term), axes, keepdims=True) for name, term in terms.items()}
 
     values: Tile = {}
