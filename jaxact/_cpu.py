@@ -21,11 +21,11 @@ _LONG_ROW = 1024
 WORTH_RESPELLING = 2**12
 
 
-def sums(terms: Sequence[Array], axes: tuple[int, ...], heavy: bool) -> list[Array]:
-    """Each term summed over `axes`. `heavy` terms are too much code to unroll eightfold."""
+def sums(terms: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
+    """Each term summed over `axes`."""
     if len(terms) > _MOST_TERMS:
         half = len(terms) // 2
-        return sums(terms[:half], axes, heavy) + sums(terms[half:], axes, heavy)
+        return sums(terms[:half], axes) + sums(terms[half:], axes)
     shape = terms[0].shape
     axis = max(axes, key=shape.__getitem__) % len(shape)
 
@@ -40,20 +40,26 @@ def sums(terms: Sequence[Array], axes: tuple[int, ...], heavy: bool) -> list[Arr
         )
         return [jnp.sum(each, axes, keepdims=True) for each in folded]
 
-    pieces = [fold(*piece) for piece in _pieces(0, shape[axis], 2 if heavy else _FOLDS)]
+    pieces = [fold(*piece) for piece in _pieces(shape[axis])]
     return [functools.reduce(operator.add, results) for results in zip(*pieces, strict=True)]
 
 
-def _pieces(start: int, end: int, most: int) -> Iterator[tuple[int, int, int]]:
+def stored_sums(terms: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
+    """`sums` for terms that are too much code to unroll: each is written to memory first."""
+    return [jnp.sum(vectorised(opaque(term)), axes, keepdims=True) for term in terms]
+
+
+def _pieces(width: int) -> Iterator[tuple[int, int, int]]:
     """The start, folds and lanes of pieces that cover a row; if it is short, in whole vectors."""
-    while size := end - start:
+    start = 0
+    while size := width - start:
         if size >= _LONG_ROW:
-            folds, lanes = most, size // most
-        elif (vectors := size // _VECTOR) >= 3:
-            folds = max(range(2, most + 1), key=lambda k: (vectors // k * k, k))
+            folds, lanes = _FOLDS, size // _FOLDS
+        elif (vectors := size // _VECTOR) >= 2:
+            folds = max(range(2, _FOLDS + 1), key=lambda k: (vectors // k * k, k))
             lanes = vectors // folds * _VECTOR
         else:
-            folds, lanes = min(size, 5, most), 1  # vectorised across rows instead
+            folds, lanes = min(size, 5), 1  # vectorised across rows instead
         yield start, folds, lanes
         start += folds * lanes
 

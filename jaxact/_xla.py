@@ -13,6 +13,8 @@ from jaxact_kernels.maths.divergence import Divergence
 from jaxact_kernels.maths.program import RowProgram, Tile, absorb, whole_tile, widen
 from jaxact_kernels.maths.softmax import Softmax
 
+_SHORT_SOFTMAX = 16  # columns, up to which the CPU's softmax routine is slower than a loop
+
 
 def run(program: RowProgram, operands: Tile, axes: tuple[int, ...], on_cpu: bool = False) -> Tile:
     """The outputs of `program` in the working dtype, at shapes that broadcast to their own.
@@ -24,7 +26,7 @@ def run(program: RowProgram, operands: Tile, axes: tuple[int, ...], on_cpu: bool
     shape = jnp.broadcast_shapes(*(value.shape for value in operands.values()))
     on_cpu = on_cpu and bool(axes) and math.prod(shape) >= _cpu.WORTH_RESPELLING
     # XLA has fused routines for a whole softmax, which it finds if it is spelled the usual way.
-    short = on_cpu and math.prod(shape[axis] for axis in axes) < 24
+    short = on_cpu and math.prod(shape[axis] for axis in axes) <= _SHORT_SOFTMAX
     usual = isinstance(program, Softmax) and not short
     program = Softmax(divides=True) if usual else dataclasses.replace(program, exp=decay)
     folded = on_cpu and not usual
@@ -45,9 +47,8 @@ def run(program: RowProgram, operands: Tile, axes: tuple[int, ...], on_cpu: bool
         (terms,) = tiles
         if folded:
             alike = [jnp.broadcast_to(term, shape) for term in terms.values()]
-            return dict(
-                zip(terms, _cpu.sums(alike, axes, isinstance(program, Divergence)), strict=True)
-            )
+            sums = _cpu.stored_sums if isinstance(program, Divergence) else _cpu.sums
+            return dict(zip(terms, sums(alike, axes), strict=True))
         return {name: jnp.sum(along_row(term), axes, keepdims=True) for name, term in terms.items()}
 
     values: Tile = {}
