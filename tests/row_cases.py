@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from support import integers, library, normal, uniform
 
@@ -16,9 +17,8 @@ class Data(NamedTuple):
 def inputs(name, shape, dtype="float32"):
     """The constant data, and the floating arguments that the case takes."""
     *rows, width = shape
-    labels = integers(1, rows, width)
-    labels = labels.ravel().at[1:2].set(-100).reshape(rows)
-    where = (uniform(2, shape) > 0.3).at[..., 0].set(True)
+    labels, where = np.array(integers(1, rows, width)), np.array(uniform(2, shape)) > 0.3
+    labels.reshape(-1)[1:2], where[..., 0] = -100, True
     available = {
         "x": normal(3, shape, dtype),
         "other": normal(4, shape, dtype),
@@ -30,7 +30,9 @@ def inputs(name, shape, dtype="float32"):
         "by_class": uniform(7, (width,), low=0.5, high=2.0),
     }
     code = CASES[name].__code__
-    return Data(labels, where), [available[each] for each in code.co_varnames[2 : code.co_argcount]]
+    return jax.device_put(Data(labels, where)), [
+        available[each] for each in code.co_varnames[2 : code.co_argcount]
+    ]
 
 
 def _all_label_options(lib, d, x, t, cap, share, z, by_class):

@@ -25,19 +25,25 @@ INTERPRETERS = [pytest.param("interpret_gpu", marks=needs_gpu_kernels), "interpr
 KERNEL_ROUTES = ["pallas"] if ON_ACCELERATOR else INTERPRETERS
 ROUTES = ["xla", *KERNEL_ROUTES]
 DTYPES = ["float32", "bfloat16", "float16"]
+# For tests of the maths, which unoptimised machine code checks as well, in half the time.
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 EPS = float(np.finfo(np.float32).eps)
 
 
+def _array(values, dtype):
+    return jax.device_put(np.asarray(values).astype(dtype))
+
+
 def normal(seed, shape, dtype="float32", scale=3.0):
-    return jnp.asarray(np.random.default_rng(seed).normal(size=shape) * scale, dtype)
+    return _array(np.random.default_rng(seed).normal(size=shape) * scale, dtype)
 
 
 def uniform(seed, shape, dtype="float32", low=0.0, high=1.0):
-    return jnp.asarray(np.random.default_rng(seed).uniform(low, high, size=shape), dtype)
+    return _array(np.random.default_rng(seed).uniform(low, high, size=shape), dtype)
 
 
 def integers(seed, shape, high):
-    return jnp.asarray(np.random.default_rng(seed).integers(high, size=shape), "int32")
+    return _array(np.random.default_rng(seed).integers(high, size=shape), "int32")
 
 
 def f64(value):
@@ -88,7 +94,7 @@ def in_float64(function, *arguments):
         jax.numpy_rank_promotion("allow"),
         jax.default_device(jax.devices("cpu")[0]),
     ):
-        return jax.device_get(jax.jit(function)(*jax.tree.map(widen, arguments)))
+        return jax.device_get(quick_jit(function)(*jax.tree.map(widen, arguments)))
 
 
 def cotangents_for(outputs):
@@ -126,7 +132,7 @@ def library(**keywords):
         takes = inspect.signature(function).parameters
         return functools.partial(function, **{k: v for k, v in keywords.items() if k in takes})
 
-    functions = inspect.getmembers(jaxact, inspect.isfunction)
+    functions = inspect.getmembers(jaxact, lambda f: hasattr(f, "__qualname__"))
     return types.SimpleNamespace(**{name: bind(function) for name, function in functions})
 
 

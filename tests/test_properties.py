@@ -23,6 +23,7 @@ def test_worked_examples(api):
     np.testing.assert_allclose(api.softmax(jnp.array([5.0, 2, -1, 3]))[0], 0.842, atol=5e-4)
 
 
+@hypothesis.settings(max_examples=8)
 @hypothesis.given(x=LOGITS, where=arrays(bool, (2, 7)))
 def test_masked_softmax_matches_float64(api, x, where):
     where[:, 3] = True

@@ -44,9 +44,24 @@ def test_float16(api, name):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("width", [3, 40, 4099])
-def test_other_widths_through_xla(name, width):
-    check(name, jaxact, (5, width))
+def test_inputs_large_enough_for_the_cpu_spelling(name):
+    check(name, jaxact, (5, 1031), "bfloat16" if "options" in name else "float32")
+
+
+@pytest.mark.parametrize("width", [3, 10, 20, 100, 251])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_many_short_rows(name, width):
+    check(name, jaxact, (4200 // width, width))
+
+
+@pytest.mark.parametrize("axis", [0, (0, 2), None])
+def test_large_inputs_on_any_axes(axis):
+    assert_matches(
+        lambda x: jaxact.log_softmax(x, axis),
+        lambda x: reference.log_softmax(x, axis),
+        normal(0, (43, 5, 21)),
+        noise=24,
+    )
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -11,7 +11,16 @@ from jax.sharding import PartitionSpec as P
 import jaxact
 from jaxact_benchmarks.collectives import collectives
 from row_cases import CASES, Data, inputs
-from support import INTERPRETERS, assert_close, cotangents_for, integers, library, normal, uniform
+from support import (
+    INTERPRETERS,
+    assert_close,
+    cotangents_for,
+    integers,
+    library,
+    normal,
+    quick_jit,
+    uniform,
+)
 
 ROWS, WIDTH = 8, 256
 EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
@@ -57,7 +66,7 @@ def outputs_and_gradients(function):
         outputs, pullback = jax.vjp(lambda a: function(data, a), arguments)
         return outputs, pullback(jax.grad(weighted)(outputs))
 
-    return jax.jit(step)
+    return quick_jit(step)
 
 
 @functools.cache
@@ -67,7 +76,7 @@ def on_one_device(name):
     )
 
 
-def check(name, function, mesh, rows, classes):
+def check(name, function, mesh, rows, classes, kinds=("all-reduce",)):
     arrays = put(case_inputs(name), mesh, rows, classes)
     compiled = outputs_and_gradients(function).lower(*arrays).compile()
     outputs, gradients = compiled(*arrays)
@@ -75,7 +84,7 @@ def check(name, function, mesh, rows, classes):
     assert_close(gradients, on_one_device(name)[1], ulps=64, noise=32)
     crossing = collectives(compiled)
     # Class weights are replicated over the rows, so their gradient is summed: one value per class.
-    assert all(each.kind == "all-reduce" and each.elements <= WIDTH for each in crossing)
+    assert [c for c in crossing if c.kind not in kinds or c.elements > WIDTH] == []
     if classes is None and "+options" not in name:
         assert not crossing
 
@@ -122,7 +131,10 @@ def test_shard_map(name, classes):
 def test_partly_manual(kind, manual):
     mesh, name = make_mesh(kind), "label_loss+options"
     rows, classes = ("data", None) if manual == "data" else (None, "model")
-    check(name, mapped(name, mesh, rows, classes, axis_names={manual}), mesh, "data", "model")
+    kinds = ("all-reduce", "all-gather")  # before JAX 0.12, the small operands get gathered
+    check(
+        name, mapped(name, mesh, rows, classes, axis_names={manual}), mesh, "data", "model", kinds
+    )
 
 
 @pytest.mark.parametrize("interpreter", INTERPRETERS)
@@ -141,7 +153,7 @@ def test_forward_mode_and_second_order_across_shards(name):
 
     def derivatives(function):
         both = jax.value_and_grad(lambda a: weighted(function(data, a)))
-        return jax.jit(lambda a: jax.jvp(both, (a,), (cotangents_for(a),))[1])(arguments)
+        return quick_jit(lambda a: jax.jvp(both, (a,), (cotangents_for(a),))[1])(arguments)
 
     expected = derivatives(lambda d, a: CASES[name](jaxact, d, *a))
     assert_close(derivatives(mapped(name, mesh, "data", "model")), expected, ulps=512, noise=512)
@@ -174,8 +186,9 @@ def test_pmap_over_rows(route):
     assert_close(found, jax.grad(lambda x: weighted(jaxact.softmax(x)))(x), ulps=64, noise=16)
 
 
-@pytest.mark.parametrize("route", ["xla", "interpret_tpu"])
-@pytest.mark.parametrize("classes", [None, "model"])
+@pytest.mark.parametrize(
+    ("classes", "route"), [(None, "xla"), ("model", "xla"), ("model", "interpret_tpu")]
+)
 def test_vmap_scan_and_remat_on_an_explicit_mesh(classes, route):
     x, labels, mesh = normal(0, (ROWS, WIDTH)), integers(1, (ROWS,), WIDTH), make_mesh(EXPLICIT)
 

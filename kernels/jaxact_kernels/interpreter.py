@@ -55,6 +55,7 @@ def run(job: backends.Job, operands: Tile) -> Tile:
 
 
 def _serve() -> None:
+    jax.config.update("jax_disable_most_optimizations", True)  # most of the time goes on compiling
     interpret = jax.jit(functools.partial(backends.run, interpret=True), static_argnums=0)
     while True:
         job, operands = pickle.load(sys.stdin.buffer)
