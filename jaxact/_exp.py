@@ -1,6 +1,6 @@
 """`exp` for arguments that are not positive, spelled on the CPU so that XLA vectorises it.
 
-XLA's own costs twice the instructions there, falls to scalar calls on short rows, and is written
+XLA's own is slower there, falls to scalar calls on short rows, and is written
 to memory whenever two results share it.
 """
 
@@ -16,10 +16,8 @@ from jaxact._cpu import WORTH_RESPELLING
 from jaxact_kernels.maths.series import polynomial
 
 _LOG2_E = 1.4426950408889634
-_LN2_HIGH, _LN2_LOW = (
-    0.693359375,
-    -2.1219444005469057e-4,
-)  # few bits in the first: products are exact
+_LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
+_LN2_LOW = -2.1219444005469057e-4
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float32's integer part in the low bits
 _ROUNDER_BITS = 0x4B400000
 # The minimax fit of (exp(r) - 1 - r) / r**2 for |r| <= log(2) / 2.
@@ -29,7 +27,7 @@ _decay_p = Primitive("jaxact_exp")
 
 
 def decay(x: Array, afresh: bool = False) -> Array:
-    """`exp(x)` for `x <= 0`, within 1 ULP. Subnormal results may be 0.
+    """`exp(x)` for `x <= 0`, to about 1 ULP. Subnormal results may be 0.
 
     A backward pass asks for it `afresh`: storing the forward pass's costs more than computing it.
     """

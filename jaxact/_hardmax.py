@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxact._arguments import Axis, AxisName, Call, as_floats, row_operands, static, with_rank
 from jaxact._sharding import on_shards, shard_count, shard_index, shard_maximum
 from jaxact_kernels.maths.logits import logits, masked
-from jaxact_kernels.maths.program import Tile, widen
+from jaxact_kernels.maths.program import Tile, pinned
 
 
 def hardmax(
@@ -28,7 +28,7 @@ def hardmax(
 
 
 def _on_shard(call: Call, operands: Tile) -> Array:
-    x = logits(jax.tree.map(widen, operands))
+    x = logits(jax.tree.map(pinned, operands))
 
     def maximum(value: Array, initial: float) -> Array:
         return jnp.max(value, call.axes, keepdims=True, initial=initial)

@@ -153,10 +153,8 @@ def locate_labels(call: Call, operands: Tile, classes: int) -> Tile:
         (axis,) = call.axes
         sizes = list(tile["where"].shape)
         sizes[axis] = classes
-        allowed = at_label(jnp.broadcast_to(tile["where"], sizes), tile["label"], call).astype(
-            jnp.int32
-        )
-        keep &= stray | (shard_total(allowed, call) > 0)
+        allowed = at_label(jnp.broadcast_to(tile["where"], sizes), tile["label"], call)
+        keep &= stray | (shard_total(allowed.astype(jnp.int32), call) > 0)
     if "weights" in tile:
         tile["label_weight"] = shard_total(at_label(tile["weights"], tile["label"], call), call)
         if "label_smoothing" not in tile:

@@ -24,7 +24,7 @@ from jaxact._settings import Implementation
 from jaxact._sharding import on_shards
 from jaxact._statistics import NORMALISER, log_normaliser, statistics
 from jaxact_kernels.maths.logits import Classes, is_confident, is_empty, logits, probabilities
-from jaxact_kernels.maths.program import Tile, lowest, merge, narrow, widen, working_dtype
+from jaxact_kernels.maths.program import Tile, lowest, merge, narrow, pinned, working_dtype
 
 
 @jax.tree_util.register_dataclass
@@ -109,7 +109,7 @@ def _from_logits(
 
 @recomputed
 def _share(operands: Tile) -> Array:
-    tile = jax.tree.map(widen, operands)
+    tile = jax.tree.map(pinned, operands)
     x = logits(tile)
     live = (x != -jnp.inf) & ~is_empty(tile["rest"])
     # Only an exact match is the winner: `x` may be a logsumexp, which lies a little above it.

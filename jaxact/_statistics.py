@@ -15,7 +15,7 @@ from jaxact._labels import at_label
 from jaxact._primitive import row_operation
 from jaxact._sharding import shard_maximum, shard_total
 from jaxact_kernels.maths.logits import capped, is_empty, nonempty
-from jaxact_kernels.maths.program import RowProgram, Tile, lowest, merge, scaled, widen
+from jaxact_kernels.maths.program import RowProgram, Tile, lowest, merge, pinned, scaled, widen
 from jaxact_kernels.maths.statistics import (
     OptionGradients,
     Statistics,
@@ -46,7 +46,7 @@ def _forward(query: _Query, operands: Tile) -> Tile:
     values = row_operation(query.program, query.call, pick(operands, *_ROW_INPUTS))
     if "label" not in operands:
         return values
-    logit = widen(at_label(operands["x"], operands["label"], query.call))
+    logit = pinned(at_label(operands["x"], operands["label"], query.call))
     values["label_logit"] = capped(logit, operands)
     # Padding becomes an empty row, whatever it holds.
     empty = {"max": lowest(logit), "rest": -1.0}
@@ -134,7 +134,7 @@ def from_normalisers(
     @recomputed
     def apply(operands: Tile) -> Array:
         # Widened here, so that the gradients through both paths add up before they are rounded.
-        return formula(with_normalisers(call, jax.tree.map(widen, operands), known))
+        return formula(with_normalisers(call, jax.tree.map(pinned, operands), known))
 
     return apply(operands)
 

@@ -10,7 +10,7 @@ from jax import Array
 from jaxact import _cpu
 from jaxact._exp import decay
 from jaxact_kernels.maths.divergence import Divergence
-from jaxact_kernels.maths.program import RowProgram, Tile, absorb, whole_tile, widen
+from jaxact_kernels.maths.program import RowProgram, Tile, absorb, pinned, whole_tile, widen
 from jaxact_kernels.maths.softmax import Softmax
 
 _SHORT_SOFTMAX = 16  # columns, up to which the CPU's softmax routine is slower than a loop
@@ -22,7 +22,6 @@ def run(program: RowProgram, operands: Tile, axes: tuple[int, ...], on_cpu: bool
     `on_cpu` asks for the CPU's spelling, which needs whole rows of a known width on one device,
     and is not fit to be differentiated.
     """
-    tile = whole_tile(operands, axes[-1] if axes else 0)
     shape = jnp.broadcast_shapes(*(value.shape for value in operands.values()))
     on_cpu = on_cpu and bool(axes) and math.prod(shape) >= _cpu.WORTH_RESPELLING
     # XLA has fused routines for a whole softmax, which it finds if it is spelled the usual way.
@@ -30,6 +29,8 @@ def run(program: RowProgram, operands: Tile, axes: tuple[int, ...], on_cpu: bool
     usual = isinstance(program, Softmax) and not short
     program = Softmax(divides=True) if usual else dataclasses.replace(program, exp=decay)
     folded = on_cpu and not usual
+    # That softmax reads its logits through one conversion, and keeps no statistics of them.
+    tile = jax.tree.map(widen, operands) if usual else whole_tile(operands, axes[-1] if axes else 0)
 
     def along_row(value: Array) -> Array:
         sizes = [
@@ -41,7 +42,7 @@ def run(program: RowProgram, operands: Tile, axes: tuple[int, ...], on_cpu: bool
         (peak,) = peaks
         if folded and peak is tile["x"] and operands["x"].dtype == jnp.bfloat16:
             peak = operands["x"]  # a conversion that the terms share would be written to memory
-        return widen(jnp.max(along_row(peak), axes, keepdims=True, initial=-jnp.inf))
+        return pinned(jnp.max(along_row(peak), axes, keepdims=True, initial=-jnp.inf))
 
     def total(tiles: list[Tile]) -> Tile:
         (terms,) = tiles

@@ -276,3 +276,16 @@ def test_hardmax():
     np.testing.assert_array_equal(jaxact.hardmax(x[1], where=array([F, T, T], bool)), [0, 1, 0])
     np.testing.assert_array_equal(jaxact.hardmax(array([[0, 1], [1, 1]]), None), [[0, 1], [0, 0]])
     np.testing.assert_array_equal(jax.grad(lambda x: jaxact.hardmax(x)[0])(x[1]), 0)
+
+
+@pytest.mark.parametrize("rows", [2, 512])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_pass_sees_the_same_rounding_of_a_callers_logits(api, route, rows, dtype):
+    """XLA may skip a rounding to 16 bits for one reader of a value and not for another."""
+    x = normal(0, (rows if route == "xla" else 2, 20), dtype, scale=3000)
+
+    def loss(x):
+        return api.softmax_cross_entropy_with_integer_labels(x, 0), api.log_softmax(x)
+
+    fused = jax.jit(lambda x: value_and_gradient(loss, 0.3 * x))(x)
+    assert_close(fused, value_and_gradient(loss, 0.3 * x), noise=8)

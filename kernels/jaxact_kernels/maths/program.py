@@ -16,6 +16,7 @@ Tile = dict[str, Array]
 
 # The operands that can differ along a row. All others hold one value per row.
 CLASS_OPERANDS = frozenset({"x", "target_x", "y", "g", "where", "weights", "b"})
+_LOGITS = ("x", "target_x")
 
 
 def _exp(x: Array) -> Array:  # `jnp.exp` itself cannot be pickled for the interpreter
@@ -75,6 +76,19 @@ def widen(x: Array) -> Array:
     return x.astype(working_dtype(x.dtype)) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
+def pinned(x: Array) -> Array:
+    """`widen` for XLA, which may otherwise skip the rounding that made `x` for just some readers.
+
+    One pass would then see logits that differ from those whose maximum another pass took.
+    """
+    wide = widen(x)
+    return (
+        wide
+        if wide.dtype == x.dtype
+        else jax.lax.reduce_precision(wide, 8, jnp.finfo(x.dtype).nmant)
+    )
+
+
 def narrow(x: Array, dtype: DTypeLike) -> Array:
     """`x` rounded to `dtype`, saturating if that has no infinity."""
     if not np.isinf(np.array(np.inf).astype(dtype)):
@@ -84,7 +98,7 @@ def narrow(x: Array, dtype: DTypeLike) -> Array:
 
 def whole_tile(operands: Tile, axis: int) -> Tile:
     """Whole arrays as one tile, with their classes along `axis`."""
-    tile = jax.tree.map(widen, operands)
+    tile = {name: (pinned if name in _LOGITS else widen)(value) for name, value in operands.items()}
     if "label" in tile:
         shape = [1] * tile["x"].ndim
         shape[axis] = tile["x"].shape[axis]
