@@ -16,9 +16,8 @@ from jaxact._arguments import (
     same_precision,
     with_rank,
 )
-from jaxact._cpu import opaque
+from jaxact._cpu_elementwise import decay, in_one_loop
 from jaxact._derivatives import Backward, differentiable, times
-from jaxact._exp import decay
 from jaxact._options import TWO, as_option, given
 from jaxact._sharding import on_shards
 from jaxact._sigmoid import exact_softplus
@@ -156,13 +155,13 @@ def _forward(focal: bool, operands: Tile) -> Tile:
     loss = pair.cross_entropy()
     if focal:
         loss = times(pair.balance() * pair.focus(), loss)
-    return {"loss": masked(opaque(loss), operands, 0.0)}
+    return {"loss": masked(in_one_loop(loss), operands, 0.0)}
 
 
 def _backward(focal: bool, step: Backward) -> Tile:
     slopes = (_focal_slopes if focal else _cross_entropy_slopes)(_Pair(step.operands, afresh=True))
     g = step.cotangents["loss"]
-    return {name: masked(g * opaque(slopes[name]), step.operands, 0.0) for name in step.wanted}
+    return {name: masked(in_one_loop(g * slopes[name]), step.operands, 0.0) for name in step.wanted}
 
 
 _loss = differentiable(_forward, _backward)

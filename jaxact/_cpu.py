@@ -8,17 +8,29 @@ vectorised if it does not run along adjacent elements. So a row is first folded 
 import functools
 import operator
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.interpreters import mlir
+
+from jaxact._sharding import is_auto_partitioned
 
 _FOLDS, _MOST_TERMS = 8, 3  # as much as LLVM unrolls
 _VECTOR = 8
 _LONG_ROW = 1024
 # Under this many elements the plain spelling serves: it compiles sooner and makes fewer loops.
 WORTH_RESPELLING = 2**12
+
+
+def applies(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether an operation is large, of a known shape, and whole on one device."""
+    types: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+    if any(jax.export.is_symbolic_dim(each.size) or any(each.sharding.spec) for each in types):
+        return False
+    return max(each.size for each in types) >= WORTH_RESPELLING and not is_auto_partitioned(ctx)
 
 
 def sums(terms: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
@@ -65,12 +77,17 @@ def _pieces(width: int) -> Iterator[tuple[int, int, int]]:
 
 
 def vectorised(value: Array) -> Array:
-    """`value`, computed in a shape that LLVM vectorises, which short rows are not."""
+    """A result that depends on per-row values, computed in a shape that LLVM vectorises."""
+    if _VECTOR <= value.shape[-1] < 2 * _VECTOR:
+        return jnp.moveaxis(jax.lax.optimization_barrier(jnp.moveaxis(value, -1, 0)), 0, -1)
+    return flat_if_short(value)
+
+
+def flat_if_short(value: Array) -> Array:
+    """`value`, computed by a flat loop if its rows are too short for LLVM to vectorise."""
     if value.shape[-1] >= 2 * _VECTOR:
         return value
-    if value.shape[-1] < _VECTOR:
-        return jax.lax.optimization_barrier(value.reshape(-1)).reshape(value.shape)
-    return jnp.moveaxis(jax.lax.optimization_barrier(jnp.moveaxis(value, -1, 0)), 0, -1)
+    return jax.lax.optimization_barrier(value.reshape(-1)).reshape(value.shape)
 
 
 def opaque(value: Array) -> Array:

@@ -194,7 +194,9 @@ def _on_token_shards(
         flat = {name: flatten(name, value) for name, value in shards.items()}
         row = locate_labels(call, flat, flat["projection"].shape[1])
         if factors := [row.pop(name) for name in ("token_weights", "share") if name in row]:
-            row["token_weights"] = math.prod(jnp.where(row["keep"], each, 0.0) for each in factors)
+            row["token_weights"] = functools.reduce(
+                jnp.multiply, [jnp.where(row["keep"], f, 0.0) for f in factors]
+            )
         return body(call, row, batch)
 
     layouts = {"hidden": [*range(-operands["hidden"].ndim, -1), None], "projection": [None, -1]}

@@ -9,11 +9,12 @@ import jax
 from jax import Array
 from jax.core import ShapedArray
 from jax.interpreters import mlir
-from jax.sharding import AxisType
 
+from jaxact import _cpu
 from jaxact._kernels import run_kernel
 from jaxact._operation import Operation
 from jaxact._routes import Route, Target, choose
+from jaxact._sharding import is_auto_partitioned
 
 # Told of each route as it is chosen, while `explain` lowers a program.
 observer: contextvars.ContextVar[Callable[[Operation, Sequence[ShapedArray], Route], None]] = (
@@ -25,14 +26,13 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, operation:
     operands: Sequence[Any] = ctx.avals_in
     results: Sequence[Any] = ctx.avals_out
     mesh = results[0].sharding.mesh
-    target = Target(platform, _capability(platform, ctx), _is_auto_partitioned(mesh, ctx))
+    target = Target(platform, _capability(platform, ctx), is_auto_partitioned(ctx))
     route = choose(operation, operands, target)
     observer.get()(operation, operands, route)
     if route.name == "xla":
-        sizes = [size for operand in operands for size in operand.shape]
-        sharded = target.auto_partitioned or any(results[0].sharding.spec)
-        known = not sharded and not any(map(jax.export.is_symbolic_dim, sizes))
-        formula = functools.partial(operation.formula, on_cpu=platform == "cpu" and known)
+        formula = functools.partial(
+            operation.formula, on_cpu=platform == "cpu" and _cpu.applies(ctx)
+        )
         return mlir.lower_fun(formula)(ctx, *values)
 
     run: Callable[..., list[Array]] = functools.partial(run_kernel, operation, route.name, target)
@@ -53,13 +53,3 @@ def _capability(platform: str, ctx: mlir.LoweringRuleContext) -> str | None:
     if platform != "cuda" or ctx.module_context.lowering_parameters.for_export or not backend:
         return None
     return None if backend.platform == "cpu" else backend.devices()[0].compute_capability
-
-
-def _is_auto_partitioned(mesh: jax.sharding.AbstractMesh, ctx: mlir.LoweringRuleContext) -> bool:
-    if not mesh.empty:
-        axes = zip(mesh.axis_types, mesh.axis_sizes, strict=True)
-        return any(kind == AxisType.Auto and size > 1 for kind, size in axes)
-    context = ctx.module_context.axis_context
-    if isinstance(context, mlir.SPMDAxisContext):
-        return set(context.manual_axes) != set(context.mesh.axis_names)
-    return context.num_devices > 1

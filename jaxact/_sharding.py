@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.interpreters import mlir
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxact._arguments import Call
 from jaxact_kernels.maths.program import Tile
@@ -28,6 +29,18 @@ def vary_alike(operands: Tile) -> Tile:
         else value
         for name, value in operands.items()
     }
+
+
+def is_auto_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA, and not the types, decides how the operation being lowered is split."""
+    result: Any = ctx.avals_out[0]
+    mesh, context = result.sharding.mesh, ctx.module_context.axis_context
+    if not mesh.empty:
+        axes = zip(mesh.axis_types, mesh.axis_sizes, strict=True)
+        return any(kind == AxisType.Auto and size > 1 for kind, size in axes)
+    if isinstance(context, mlir.SPMDAxisContext):
+        return set(context.manual_axes) != set(context.mesh.axis_names)
+    return context.num_devices > 1
 
 
 def shard_total(value: Array, call: Call) -> Array:

@@ -10,9 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxact._arguments import as_floats, is_complex
-from jaxact._cpu import opaque
+from jaxact._cpu_elementwise import decay, in_one_loop
 from jaxact._derivatives import Backward, differentiable
-from jaxact._exp import decay
 from jaxact_kernels.maths.program import Tile, narrow, widen
 from jaxact_kernels.maths.series import exp_remainder, log1p_small
 
@@ -23,10 +22,10 @@ def _with_slope(value: Elementwise, slope: Elementwise) -> Elementwise:
     """`value` with the derivative `slope`, both computed in the working dtype and rounded once."""
 
     def forward(_: None, operands: Tile) -> Tile:
-        return {"y": narrow(opaque(value(widen(operands["x"]))), operands["x"].dtype)}
+        return {"y": narrow(in_one_loop(value(widen(operands["x"]))), operands["x"].dtype)}
 
     def backward(_: None, step: Backward) -> Tile:
-        return {"x": widen(step.cotangents["y"]) * opaque(slope(widen(step.operands["x"])))}
+        return {"x": in_one_loop(widen(step.cotangents["y"]) * slope(widen(step.operands["x"])))}
 
     rule = differentiable(forward, backward)
     return lambda x: rule(None, {"x": x})["y"]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxact import _cpu
-from jaxact._exp import decay
+from jaxact._cpu_elementwise import decay
 from jaxact_kernels.maths.divergence import Divergence
 from jaxact_kernels.maths.program import RowProgram, Tile, absorb, pinned, whole_tile, widen
 from jaxact_kernels.maths.softmax import Softmax
@@ -19,11 +19,10 @@ _SHORT_SOFTMAX = 16  # columns, up to which the CPU's softmax routine is slower 
 def run(program: RowProgram, operands: Tile, axes: tuple[int, ...], on_cpu: bool = False) -> Tile:
     """The outputs of `program` in the working dtype, at shapes that broadcast to their own.
 
-    `on_cpu` asks for the CPU's spelling, which needs whole rows of a known width on one device,
-    and is not fit to be differentiated.
+    `on_cpu` asks for the CPU's spelling, where `_cpu.applies`. It is not fit to be differentiated.
     """
     shape = jnp.broadcast_shapes(*(value.shape for value in operands.values()))
-    on_cpu = on_cpu and bool(axes) and math.prod(shape) >= _cpu.WORTH_RESPELLING
+    on_cpu = on_cpu and bool(axes) and 0 not in shape
     # XLA has fused routines for a whole softmax, which it finds if it is spelled the usual way.
     short = on_cpu and math.prod(shape[axis] for axis in axes) <= _SHORT_SOFTMAX
     usual = isinstance(program, Softmax) and not short

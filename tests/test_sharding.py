@@ -227,6 +227,17 @@ def test_operands_sharded_differently(function, mask_spec):
 
 
 @pytest.mark.parametrize("kind", [EXPLICIT, AUTO])
+@pytest.mark.parametrize("function", [jaxact.softplus, jaxact.log_softmax])
+def test_the_cpu_spellings_of_large_inputs_gather_nothing(kind, function):
+    x = normal(0, (WIDTH * 2, ROWS * 5, ROWS))
+    sharded = jax.device_put(x, NamedSharding(make_mesh(kind), P("data", None, "model")))
+    step = outputs_and_gradients(lambda _, x: function(x))
+    compiled = step.lower(None, sharded).compile()
+    assert_close(compiled(None, sharded), step(None, x), ulps=64, noise=16)
+    assert {each.kind for each in collectives(compiled)} <= {"all-reduce"}
+
+
+@pytest.mark.parametrize("kind", [EXPLICIT, AUTO])
 @pytest.mark.parametrize("classes", [None, "model"])
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_linear_head(kind, classes, reduction):

@@ -93,6 +93,16 @@ def test_losses_match_optax():
     )
 
 
+def test_many_short_rows():
+    x, y, weight = normal(0, (500, 10)), uniform(1, (500, 10)), uniform(2, (10,), high=5)
+    assert_matches(
+        lambda x: bce(x, y, pos_weight=weight),
+        lambda x: reference.sigmoid_binary_cross_entropy(x, f64(y), f64(weight)),
+        x,
+        ulps=16,
+    )
+
+
 def test_labels_are_not_rounded():
     assert_close(
         bce(jnp.bfloat16(10), jnp.float32(0.999)),

@@ -42,6 +42,7 @@ def bandwidth(records: Sequence[Record]) -> Figure:
         panel.set_title(f"{function}\n{', '.join(column)}", fontsize=9)
     for panel in panels.flat:
         panel.set_ylim(bottom=0)
+        panel.set_visible(panel.has_data())
     figure.supylabel(f"useful GB/s on {device_name()}")
     figure.supxlabel("columns")
     figure.legend(legend.values(), map(str, legend), loc="outside upper center", ncols=4)
