@@ -129,6 +129,8 @@ def test_shard_map(name, classes):
 @pytest.mark.parametrize("kind", [EXPLICIT, AUTO])
 @pytest.mark.parametrize("manual", ["data", "model"])
 def test_partly_manual(kind, manual):
+    if kind == EXPLICIT and jax.__version_info__ < (0, 11, 2):
+        pytest.skip("this JAX's shard_map itself gathers over the Explicit axes that it leaves")
     mesh, name = make_mesh(kind), "label_loss+options"
     rows, classes = ("data", None) if manual == "data" else (None, "model")
     kinds = ("all-reduce", "all-gather")  # before JAX 0.12, the small operands get gathered
