@@ -1,11 +1,13 @@
 """From arguments as users pass them to operands of one rank, with clear errors on the way."""
 
 import dataclasses
+import numbers
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -67,7 +69,7 @@ def _class_axes(axis: Axis, rank: int) -> tuple[int, ...]:
 
 
 def as_array(name: str, value: ArrayLike) -> Array:
-    if not isinstance(value, Array | list | tuple):
+    if not isinstance(value, Array | np.ndarray | np.generic | numbers.Number | list | tuple):
         raise TypeError(f"`{name}` must be an array or a number; got {type(value).__name__}.")
     return jnp.asarray(value)
 

@@ -45,12 +45,9 @@ def explain(fn: Callable[..., Any], *args: Any) -> list[Explanation]:
     records: dict[Hashable, Explanation] = {}
 
     def record(operation: Operation, operands: Sequence[ShapedArray], route: Route) -> None:
-        step = " tangent" if operation.transposed else " backward" if operation.linear else ""
         shape = jnp.broadcast_shapes(*(operand.shape for operand in operands))
         dtype = operands[operation.names.index("x" if "x" in operation.names else "y")].dtype
-        records[operation, *operands] = Explanation(
-            operation.call.name + step, shape, dtype, *route
-        )
+        records[operation, *operands] = Explanation(operation.name, shape, dtype, *route)
 
     # A new function, because a cached lowering would choose no routes.
     traced = jax.jit(lambda *args: fn(*args)).trace(*args)

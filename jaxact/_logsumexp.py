@@ -139,7 +139,7 @@ def _logsumexp(
     arrays = {"x": ("a", as_floats("a", a))} | (
         {} if b is None else {"b": ("b", as_floats("b", b))}
     )
-    dtype = float_result(*jax.tree.leaves([a, b]))
+    dtype = float_result(*(jnp.asarray(each) for each in (a, b) if each is not None))
     call, operands = row_operands("logsumexp", arrays, where, {}, axis, implementation, axis_name)
     value, sign = on_shards(_plain if b is None else _weighted, call, operands)
     if b is not None and not return_sign:

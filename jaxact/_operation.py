@@ -36,6 +36,12 @@ class Operation:
     transposed: bool = False
 
     @property
+    def name(self) -> str:
+        return self.call.name + (
+            " tangent" if self.transposed else " backward" if self.linear else ""
+        )
+
+    @property
     def inputs(self) -> tuple[Slot, ...]:
         return self.results if self.transposed else self.linear
 

@@ -15,6 +15,7 @@ from jaxact_kernels.launch import DTYPES
 # The narrowest rows for which "auto" takes the GPU kernel; docs/kernels.md has the evidence.
 _HOPPER_WIDTHS = {
     "softmax": 32768,
+    "softmax backward": 1024,
     "log_softmax": 512,
     "logsumexp": 32768,
     "OnlineSoftmax": 32768,
@@ -118,7 +119,8 @@ def _selected(operation: Operation, shape: tuple[int, ...], target: Target) -> R
     classes = [axis for axis in operation.call.axes if shape[axis] > 1]
     if classes != axes[len(axes) - len(classes) :]:
         return Route("xla", "the classes are not last, so a kernel would need a transposed copy")
-    least = SELECTION[target.capability][operation.call.name]
+    widths = SELECTION[target.capability]
+    least = widths.get(operation.name, widths[operation.call.name])
     if math.prod(shape[axis] for axis in classes) < least:
         return Route("xla", f"under {least} columns, XLA's fusion serves better")
     return Route("pallas_gpu", f"from {least} columns up, the kernel moves fewer bytes than XLA")

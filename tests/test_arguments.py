@@ -14,6 +14,13 @@ label_loss = jaxact.softmax_cross_entropy_with_integer_labels
 linear = jaxact.linear_softmax_cross_entropy
 
 
+@pytest.fixture(params=["jit", "no jit"])
+def either_way(request):
+    with jax.disable_jit(request.param == "no jit"):
+        yield
+
+
+@pytest.mark.usefixtures("either_way")
 def test_numpy_arrays_lists_and_scalars():
     x = normal(0, (2, 3))
     expected = jaxact.softmax(

@@ -141,7 +141,7 @@ def mosaic_calls(compiled: Any) -> list[hlo.Instruction]:
 def _read(path: pathlib.Path) -> MachineCode:
     log = path.read_text()
     (registers,) = re.findall(r"Used (\d+) registers", log)
-    (spilled,) = re.findall(r"(\d+) bytes spill stores", log)
+    spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))  # over its subroutines
     passes = path.with_suffix(".mlir-passes.log").read_text()
     shared_bytes = int(re.findall(r"dynamic_shared_memory_size %c(\d+)", passes)[0])
     instructions: list[str] = []
@@ -161,7 +161,7 @@ def _read(path: pathlib.Path) -> MachineCode:
         re.sub(r"_\d+$", "", path.stem),
         int(registers),
         shared_bytes,
-        int(spilled),
+        spilled,
         instructions,
         loops or [instructions],
     )
