@@ -48,6 +48,15 @@ def test_every_program_compiles_without_spills(name, width, dtype):
 
 
 @h100_only
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "log_softmax+options"])
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(28003, "float32"), (57001, "float32"), (112001, "bfloat16")]
+)
+def test_rows_that_fill_shared_memory(name, width, dtype):
+    kernels_of(name, (4096, width), dtype)
+
+
+@h100_only
 @pytest.mark.parametrize("shape", [(7, 1), (7, 10), (7, 1000), (2, 262144), (43000, 50257)])
 @pytest.mark.parametrize("name", ["softmax+options", "label_loss+options"])
 def test_any_shape(name, shape):

@@ -60,7 +60,8 @@ def make_plan(program: RowProgram, rows: Rows, choices: Tuning, capability: str)
         vector //= 2
     tiles = _aligned_width(width, vector) // (THREADS * vector)
     tile_bytes = vector * sum(value.dtype.itemsize for value in floats)  # for each thread
-    unroll = max(1, choices.step_bytes // tile_bytes)
+    mask_bytes = vector * (len(rows.per_class) - len(floats))
+    unroll = max(1, choices.step_bytes // (tile_bytes + mask_bytes))
     if tiles <= unroll:
         return Plan(width, vector, unroll, steps=0, loose=tiles)
 
@@ -74,8 +75,9 @@ def make_plan(program: RowProgram, rows: Rows, choices: Tuning, capability: str)
     # Half the room, so that a second block on the SM computes while the first one waits.
     cluster = min(choices.cluster, 2 ** math.ceil(math.log2(2 * row_bytes / room)))
     clustered = two_passes and row_bytes > room and row_bytes <= cluster * room * 3 // 4
-    if stash and row_bytes > room // 2:
-        unroll *= 2  # alone on its SM, the block must keep enough loads in flight by itself
+    if stash and row_bytes > room // 2 and vector == 4 and not mask_bytes:
+        # Alone on its SM, the block keeps more loads in flight; only float32 has the registers.
+        unroll *= 2
     steps, loose = divmod(tiles, unroll)
     return Plan(
         width,
