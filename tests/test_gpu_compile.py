@@ -161,7 +161,7 @@ def test_an_old_chip_takes_xla():
     script = """if True:
         import jax, jaxact
         from jaxact_benchmarks.offline_gpu import placed
-        x = placed(jax.ShapeDtypeStruct((8, 65536), "float32"), "t4")
+        x = placed(jax.ShapeDtypeStruct((8, 65536), "float32"), "a100")
         print(jaxact.explain(jaxact.softmax, x))
     """
     assert "xla; the GPU kernels need compute capability" in run_python(script)
