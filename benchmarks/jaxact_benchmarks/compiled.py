@@ -22,7 +22,7 @@ from jaxact_benchmarks.offline_gpu import MachineCode, compile_for
 from jaxact_benchmarks.traffic import bytes_moved
 
 ROWS = 4096
-WIDTHS = (1024, 16384, 32768, 50257, 131072)
+WIDTHS = (1024, 32768, 50257, 131072)
 
 
 def cost(
