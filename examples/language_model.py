@@ -95,7 +95,7 @@ def download(name: str = "distilbert/distilgpt2") -> tuple[dict[str, np.ndarray]
     from safetensors.numpy import load_file
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).compile()
     text = " ".join(" ".join(topics.values()).split())
     return load_file(hf_hub_download(name, "model.safetensors")), np.array(
         tokenizer.encode(text).ids
