@@ -74,13 +74,13 @@ def sigmoid_focal_loss(
 class _Pair:
     """A logit and its label, seen from the side that the logit favours. Safe to differentiate."""
 
-    def __init__(self, operands: Tile, afresh: bool = False) -> None:
+    def __init__(self, operands: Tile) -> None:
         self.options = operands
         self.x = masked(widen(operands["logits"]), operands, 0.0)
         self.y = masked(widen(operands["labels"]), operands, 0.0)
         self.positive = self.x >= 0.0
         self.margin = self.signed(self.x)  # `abs` has no slope at 0 for higher orders to use
-        self.odds = decay(-self.margin, afresh)  # against the favoured side
+        self.odds = decay(-self.margin)  # against the favoured side
         yes = self.y * operands["pos_weight"] if "pos_weight" in operands else self.y
         self.right = jnp.where(self.positive, yes, 1.0 - self.y)
         self.wrong = jnp.where(self.positive, 1.0 - self.y, yes)
@@ -159,7 +159,7 @@ def _forward(focal: bool, operands: Tile) -> Tile:
 
 
 def _backward(focal: bool, step: Backward) -> Tile:
-    slopes = (_focal_slopes if focal else _cross_entropy_slopes)(_Pair(step.operands, afresh=True))
+    slopes = (_focal_slopes if focal else _cross_entropy_slopes)(_Pair(step.operands))
     g = step.cotangents["loss"]
     return {name: masked(in_one_loop(g * slopes[name]), step.operands, 0.0) for name in step.wanted}
 

@@ -10,16 +10,15 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxact import _cpu
-from jaxact_kernels.maths.series import polynomial
+from jaxact._sharding import is_auto_partitioned
+from jaxact_kernels.maths.series import EXP_COEFFICIENTS, LN2_HIGH, LN2_LOW, polynomial
 
 _LOG2_E = 1.4426950408889634
-_LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
-_LN2_LOW = -2.1219444005469057e-4
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float32's integer part in the low bits
 _ROUNDER_BITS = 0x4B400000
-# The minimax fit of (exp(r) - 1 - r) / r**2 for |r| <= log(2) / 2.
-_REMAINDER = (0.49999994, 0.1666652, 0.041668404, 0.008368899, 0.0013814222)
+# Under this many elements the plain spelling is as fast, and compiles sooner.
+_LEAST_ELEMENTS = 2**12
+_SHORT_ROW = 16
 
 
 def decay(x: Array, afresh: bool = False) -> Array:
@@ -32,16 +31,16 @@ def decay(x: Array, afresh: bool = False) -> Array:
 
 
 def _decay_on_cpu(x: Array, afresh: bool) -> Array:
-    if jax.export.is_symbolic_dim(x.size) or x.size < _cpu.WORTH_RESPELLING:
+    if jax.export.is_symbolic_dim(x.size) or x.size < _LEAST_ELEMENTS:
         return jnp.exp(x)
     # At either floor the power of two below is 0. Having two keeps XLA from sharing the result.
     floor = -88.25 if afresh else -88.0
     x = jnp.where(x < floor, floor, x)
     exponent = jax.lax.bitcast_convert_type(x * _LOG2_E + _ROUNDER, jnp.int32) - _ROUNDER_BITS
     whole = exponent.astype(jnp.float32)
-    r = (x - whole * _LN2_HIGH) - whole * _LN2_LOW
+    r = (x - whole * LN2_HIGH) - whole * LN2_LOW
     power_of_two = jax.lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
-    return polynomial(r, (1.0, 1.0, *_REMAINDER)) * power_of_two
+    return polynomial(r, EXP_COEFFICIENTS) * power_of_two
 
 
 def in_one_loop(x: Array) -> Array:
@@ -50,10 +49,18 @@ def in_one_loop(x: Array) -> Array:
 
 
 def _lower_in_one_loop(ctx: mlir.LoweringRuleContext, value: Any) -> Any:
-    flatten = _cpu.applies(ctx) and ctx.avals_in[0].ndim > 1  # type: ignore[attr-defined]
+    kind: Any = ctx.avals_in[0]
+    is_whole = not (any(kind.sharding.spec) or is_auto_partitioned(ctx))
+    is_large = not jax.export.is_symbolic_dim(kind.size) and kind.size >= _LEAST_ELEMENTS
 
     def spelled(x: Array) -> Array:
-        return _cpu.flat_if_short(_cpu.opaque(x)) if flatten else _cpu.opaque(x)
+        # XLA's vector library takes no select, so it stops at this one. Otherwise it takes over
+        # the arithmetic on either side, and has the operands written to memory.
+        x = jnp.where(x != x, jnp.nan, x)
+        if is_whole and is_large and x.ndim > 1 and x.shape[-1] < _SHORT_ROW:
+            # LLVM vectorises only the innermost loop, so short rows run as one flat array.
+            return jax.lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
+        return x
 
     return mlir.lower_fun(spelled, multiple_results=False)(ctx, value)
 

@@ -12,7 +12,7 @@ from jaxact_kernels.tuning import tuning
 
 def run_kernel(operation: Operation, route: str, target: Target, *arguments: Array) -> list[Array]:
     """The outputs of `operation` by a route other than XLA."""
-    mode, backend = route.split("_")
+    mode, backend = ("pallas", "cpu") if route == "llvm" else route.split("_")
     job = Job(backend, operation.program, operation.call.axes, tuning.get())
     operands = dict(zip(operation.names, arguments, strict=True))
     if mode == "pallas":

@@ -147,7 +147,8 @@ def locate_labels(call: Call, operands: Tile, classes: int) -> Tile:
     tile = dict(operands)
     label = tile["label"]
     stray = label >= classes * shard_count(call)
-    tile["label"] = jnp.maximum(label, -1) - shard_index(call) * classes
+    if call.axis_name:
+        tile["label"] = jnp.maximum(label, -1) - shard_index(call) * classes
     keep = (label >= 0) & tile.pop("examples", True)
     if "where" in tile:
         (axis,) = call.axes

@@ -10,7 +10,6 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
-from jaxact import _cpu
 from jaxact._kernels import run_kernel
 from jaxact._operation import Operation
 from jaxact._routes import Route, Target, choose
@@ -26,14 +25,12 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, operation:
     operands: Sequence[Any] = ctx.avals_in
     results: Sequence[Any] = ctx.avals_out
     mesh = results[0].sharding.mesh
-    target = Target(platform, _capability(platform, ctx), is_auto_partitioned(ctx))
+    exported = ctx.module_context.lowering_parameters.for_export
+    target = Target(platform, _capability(platform, ctx), is_auto_partitioned(ctx), exported)
     route = choose(operation, operands, target)
     observer.get()(operation, operands, route)
     if route.name == "xla":
-        formula = functools.partial(
-            operation.formula, on_cpu=platform == "cpu" and _cpu.applies(ctx)
-        )
-        return mlir.lower_fun(formula)(ctx, *values)
+        return mlir.lower_fun(operation.formula)(ctx, *values)
 
     run: Callable[..., list[Array]] = functools.partial(run_kernel, operation, route.name, target)
     if free_axes := set(mesh.axis_names) - set(mesh.manual_axes):

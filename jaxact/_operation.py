@@ -73,7 +73,7 @@ class Operation:
             for slot in slots
         ]
 
-    def formula(self, *arguments: Array, on_cpu: bool = False) -> list[Array]:
+    def formula(self, *arguments: Array) -> list[Array]:
         """The outputs in plain JAX operations, which ordinary autodiff can go through."""
         types = self.types(self.outputs, [jax.typeof(argument) for argument in arguments])
         if self.transposed:
@@ -82,7 +82,7 @@ class Operation:
             _, pullback = jax.vjp(lambda *linear: self.transpose().formula(*fixed, *linear), *zeros)
             return list(pullback(list(cotangents)))
         values = _xla.run(
-            self.program, dict(zip(self.names, arguments, strict=True)), self.call.axes, on_cpu
+            self.program, dict(zip(self.names, arguments, strict=True)), self.call.axes
         )
         rounded = jnp.astype if self.linear else narrow
         return [

@@ -1,6 +1,7 @@
 """Which route a row operation takes, and why."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from jaxact._operation import Operation
+from jaxact_kernels.cpu import ffi
 from jaxact_kernels.gpu.plan import MAX_WIDTH, SHARED_MEMORY
 from jaxact_kernels.launch import DTYPES
 
@@ -31,7 +33,8 @@ _HOPPER_WIDTHS = {
 SELECTION = dict.fromkeys(("9.0", "10.0", "12.0"), _HOPPER_WIDTHS)
 
 _GPU_JAX_VERSION = (0, 11, 2)
-_BACKENDS = {"cuda": "gpu", "tpu": "tpu"}
+_NATIVE = {"cpu": "llvm", "cuda": "pallas_gpu", "tpu": "pallas_tpu"}
+_LEAST_CPU_ELEMENTS = 300
 
 
 class Target(NamedTuple):
@@ -40,10 +43,11 @@ class Target(NamedTuple):
     platform: str
     capability: str | None  # of a GPU; unknown under `jax.export`
     auto_partitioned: bool  # XLA, and not the types, decides how arrays are split over devices
+    exported: bool
 
 
 class Route(NamedTuple):
-    name: str  # "xla", "pallas_gpu", "pallas_tpu", "interpret_gpu" or "interpret_tpu"
+    name: str  # "xla", "llvm", "pallas_gpu", "pallas_tpu", "interpret_gpu" or "interpret_tpu"
     reason: str
 
 
@@ -54,10 +58,10 @@ def choose(operation: Operation, operands: Sequence[ShapedArray], target: Target
         return Route("xla", "requested")
     if operation.transposed:
         return Route("xla", "forward-mode tangents have no kernel")
-    interpreted = asked.startswith("interpret_")
-    backend = asked.removeprefix("interpret_") if interpreted else _BACKENDS.get(target.platform)
+    native = _NATIVE.get(target.platform)
+    route = {"auto": native, "pallas": None if native == "llvm" else native}.get(asked, asked)
     shape = jnp.broadcast_shapes(*(operand.shape for operand in operands))
-    obstacle = _chip_obstacle(backend, target) or _operand_obstacle(operands, shape, operation)
+    obstacle = _chip_obstacle(route, target) or _operand_obstacle(route, operands, shape, operation)
     if obstacle and strict:
         raise ValueError(
             f"{operation.call.name} cannot use implementation={asked!r}: {obstacle}. "
@@ -67,19 +71,21 @@ def choose(operation: Operation, operands: Sequence[ShapedArray], target: Target
         return Route("xla", obstacle)
     if asked == "auto":
         return _selected(operation, shape, target)
-    return Route(asked if interpreted else f"pallas_{backend}", "requested")
+    return Route(str(route), "requested")
 
 
-def _chip_obstacle(backend: str | None, target: Target) -> str | None:
-    if backend is None:
+def _chip_obstacle(route: str | None, target: Target) -> str | None:
+    if route is None:
         return (
-            f"there is no kernel for {target.platform} "
+            f"there is no Pallas kernel for {target.platform} "
             '("interpret_gpu" and "interpret_tpu" run the kernels anywhere, slowly)'
         )
-    if backend == "gpu" and jax.__version_info__ < _GPU_JAX_VERSION:
+    if route == "llvm" and (obstacle := _cpu_obstacle(target)):
+        return obstacle
+    if route.endswith("gpu") and jax.__version_info__ < _GPU_JAX_VERSION:
         needed = ".".join(map(str, _GPU_JAX_VERSION))
         return f"the GPU kernels need JAX {needed} or later, and this is {jax.__version__}"
-    if backend == "gpu" and target.capability not in (None, *SHARED_MEMORY):
+    if route.endswith("gpu") and target.capability not in (None, *SHARED_MEMORY):
         known = ", ".join(SHARED_MEMORY)
         return f"the GPU kernels need compute capability {known}, and this is {target.capability}"
     if target.auto_partitioned:
@@ -90,23 +96,45 @@ def _chip_obstacle(backend: str | None, target: Target) -> str | None:
     return None
 
 
+def _cpu_obstacle(target: Target) -> str | None:
+    if target.platform != "cpu":
+        return f"the CPU kernel cannot run on {target.platform}"
+    if target.exported:
+        return "an exported program may run in a process that lacks the CPU kernel"
+    if sys.platform == "win32":
+        return "the CPU kernel needs Linux or macOS"
+    if (major := ffi.installed_version()[0]) != ffi.KNOWN_MAJOR_VERSION:
+        return f"the CPU kernel speaks version {ffi.KNOWN_MAJOR_VERSION} of XLA's FFI, not {major}"
+    return None
+
+
 def _operand_obstacle(
-    operands: Sequence[ShapedArray], shape: tuple[int, ...], operation: Operation
+    route: str | None, operands: Sequence[ShapedArray], shape: tuple[int, ...], operation: Operation
 ) -> str | None:
+    dtypes = [*DTYPES, jnp.float64] if route == "llvm" else DTYPES
     for operand in operands:
-        if jnp.issubdtype(operand.dtype, jnp.floating) and operand.dtype not in DTYPES:
-            return f"the kernels take float32, bfloat16 and float16, not {operand.dtype}"
+        if jnp.issubdtype(operand.dtype, jnp.floating) and operand.dtype not in dtypes:
+            names = ", ".join(jnp.dtype(each).name for each in dtypes)
+            return f"the kernel takes {names}, and not {operand.dtype}"
+    if operation.program.maxima and route != "llvm":
+        return f"there is no Pallas kernel for {operation.call.name}"
     if any(map(jax.export.is_symbolic_dim, shape)):
         return "the kernels need a shape that is not symbolic"
     if 0 in shape:
         return "the input is empty"
     width = math.prod(shape[axis] for axis in operation.call.axes)
-    if max(width, math.prod(shape) // width) > MAX_WIDTH:
-        return f"the kernels take at most {MAX_WIDTH} rows and as many columns"
+    if width > MAX_WIDTH:
+        return f"the kernels take at most {MAX_WIDTH} columns"
+    if route != "llvm" and math.prod(shape) // width > MAX_WIDTH:
+        return f"the Pallas kernels take at most {MAX_WIDTH} rows"
     return None
 
 
 def _selected(operation: Operation, shape: tuple[int, ...], target: Target) -> Route:
+    if target.platform == "cpu":
+        if math.prod(shape) < _LEAST_CPU_ELEMENTS:
+            return Route("xla", f"under {_LEAST_CPU_ELEMENTS} elements, XLA is as fast")
+        return Route("llvm", f"from {_LEAST_CPU_ELEMENTS} elements up, the kernel is faster")
     if target.platform == "tpu":
         return Route("xla", 'the TPU kernels have not been timed ("pallas" runs them)')
     if target.capability is None:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 import jax
 
-Implementation = Literal["auto", "xla", "pallas", "interpret_gpu", "interpret_tpu"]
+Implementation = Literal["auto", "xla", "llvm", "pallas", "interpret_gpu", "interpret_tpu"]
 
 
 class Request(NamedTuple):

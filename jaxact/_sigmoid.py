@@ -18,14 +18,20 @@ from jaxact_kernels.maths.series import exp_remainder, log1p_small
 Elementwise = Callable[[Array], Array]
 
 
-def _with_slope(value: Elementwise, slope: Elementwise) -> Elementwise:
-    """`value` with the derivative `slope`, both computed in the working dtype and rounded once."""
+def _with_slope(
+    value: Elementwise, slope: Elementwise, end: Elementwise = lambda x: x
+) -> Elementwise:
+    """`value` with the derivative `slope`, both computed in the working dtype and rounded once.
+
+    Both passes finish with `end`, which a function that is itself a slope does without.
+    """
 
     def forward(_: None, operands: Tile) -> Tile:
-        return {"y": narrow(in_one_loop(value(widen(operands["x"]))), operands["x"].dtype)}
+        return {"y": end(narrow(value(widen(operands["x"])), operands["x"].dtype))}
 
     def backward(_: None, step: Backward) -> Tile:
-        return {"x": in_one_loop(widen(step.cotangents["y"]) * slope(widen(step.operands["x"])))}
+        x = step.operands["x"]
+        return {"x": end((widen(step.cotangents["y"]) * slope(widen(x))).astype(x.dtype))}
 
     rule = differentiable(forward, backward)
     return lambda x: rule(None, {"x": x})["y"]
@@ -62,15 +68,18 @@ def _log1mexp_value(x: Array) -> Array:
 _sigmoid_slope: Elementwise = _with_slope(
     _sigmoid_slope_value, lambda x: -_sigmoid_slope(x) * jnp.tanh(0.5 * x)
 )
-_sigmoid = _with_slope(_sigmoid_value, _sigmoid_slope)
+_sigmoid = _with_slope(_sigmoid_value, _sigmoid_slope, in_one_loop)
 _softplus_slope = _with_slope(functools.partial(_sigmoid_value, afresh=True), _sigmoid_slope)
-exact_softplus = _with_slope(_softplus_value, _softplus_slope)
-_logit = _with_slope(_logit_value, lambda p: 1.0 / (p * (1.0 - p)))
+exact_softplus = _with_slope(_softplus_value, _softplus_slope, in_one_loop)
+_log_sigmoid = _with_slope(
+    lambda x: -_softplus_value(-x), lambda x: _softplus_slope(-x), in_one_loop
+)
+_logit = _with_slope(_logit_value, lambda p: 1.0 / (p * (1.0 - p)), in_one_loop)
 _log1mexp_slope: Elementwise = _with_slope(
     lambda x: jnp.exp(-x) / _one_minus_exp(x),
     lambda x: -_log1mexp_slope(x) * (1.0 + _log1mexp_slope(x)),
 )
-_log1mexp = _with_slope(_log1mexp_value, _log1mexp_slope)
+_log1mexp = _with_slope(_log1mexp_value, _log1mexp_slope, in_one_loop)
 
 
 @jax.jit
@@ -104,7 +113,7 @@ def log_sigmoid(x: ArrayLike) -> Array:
     >>> print(jaxact.log_sigmoid(jnp.array([-200.0, 0.0, 2.0])))
     [-200.      -0.693   -0.127]
     """
-    return jax.nn.log_sigmoid(x) if is_complex(x) else -exact_softplus(-as_floats("x", x))
+    return jax.nn.log_sigmoid(x) if is_complex(x) else _log_sigmoid(as_floats("x", x))
 
 
 @jax.jit

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import jaxact
+from jaxact_kernels.cpu.processor import Processor, host
 from jaxact_kernels.tuning import Tuning, tuning
 
 needs_gpu_kernels = pytest.mark.skipif(
@@ -21,9 +22,10 @@ needs_gpu_kernels = pytest.mark.skipif(
     reason=f"the GPU kernels need JAX 0.11.2 or later, and this is {jax.__version__}",
 )
 ON_ACCELERATOR = jax.default_backend() != "cpu"
+on_cpu_only = pytest.mark.skipif(ON_ACCELERATOR, reason="tests the CPU kernel")
 INTERPRETERS = [pytest.param("interpret_gpu", marks=needs_gpu_kernels), "interpret_tpu"]
 KERNEL_ROUTES = ["pallas"] if ON_ACCELERATOR else INTERPRETERS
-ROUTES = ["xla", *KERNEL_ROUTES]
+ROUTES = ["xla", *KERNEL_ROUTES] if ON_ACCELERATOR else ["xla", "llvm", *KERNEL_ROUTES]
 DTYPES = ["float32", "bfloat16", "float16"]
 # For tests of the maths, which unoptimised machine code checks as well, in half the time.
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
@@ -143,6 +145,20 @@ def tuned(**changes):
         yield
     finally:
         tuning.reset(token)
+
+
+def processors():
+    """The host, and those kinds of x86 processor whose code it can run."""
+    kinds = {
+        "avx512": ("x86-64-v4", {"avx2", "avx512bw", "avx512dq", "avx512vl", "f16c", "fma"}),
+        "avx2": ("x86-64-v3", {"avx2", "f16c", "fma"}),
+        "sse": ("x86-64", {"sse2"}),
+    }
+    return {"host": host()} | {
+        kind: Processor(host().triple, name, frozenset(features))
+        for kind, (name, features) in kinds.items()
+        if features <= host().features
+    }
 
 
 def run_python(script, **variables):

@@ -19,7 +19,7 @@ def absorbed(chunks, **keywords):
     )
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_merges_in_any_order(order):
     chunks = [normal(0, (4, 5)), normal(1, (4, 2)) + 50, jnp.full((4, 3), -jnp.inf)]
     state, whole = absorbed([chunks[i] for i in order]), jnp.concatenate(chunks, -1)

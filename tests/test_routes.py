@@ -77,7 +77,7 @@ def test_a_cpu_program_does_not_import_pallas():
 
 @pytest.mark.skipif(ON_ACCELERATOR, reason="needs a machine with no kernels")
 def test_insisting_on_a_kernel_that_cannot_run():
-    with pytest.raises(ValueError, match=r"no kernel for cpu.*interpret_gpu"):
+    with pytest.raises(ValueError, match=r"no Pallas kernel for cpu.*interpret_gpu"):
         jaxact.softmax(X, implementation="pallas")
     with pytest.raises(ValueError, match="not float8_e5m2"):
         jaxact.softmax(X.astype(jnp.float8_e5m2), implementation="interpret_tpu")

@@ -1,4 +1,4 @@
-"""The way in to the kernels. Pallas is slow to import, so only a kernel that runs imports it."""
+"""The way in to the kernels. Pallas and llvmlite are slow to import, so that waits for a kernel."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from jaxact_kernels.tuning import Tuning
 
 
 class Job(NamedTuple):
-    backend: str  # "gpu" or "tpu"
+    backend: str  # "cpu", "gpu" or "tpu"
     program: RowProgram
     axes: tuple[int, ...]
     tuning: Tuning
@@ -18,6 +18,10 @@ class Job(NamedTuple):
 
 def run(job: Job, operands: Tile, capability: str | None = None, *, interpret: bool) -> Tile:
     """The outputs of the job's program. `capability` is that of the GPU, if it is known."""
+    if job.backend == "cpu":
+        from jaxact_kernels.cpu import kernel as cpu
+
+        return cpu.run(job.program, operands, job.axes, job.tuning)
     rows = Rows(operands, job.axes)
     # With 64-bit types on, Python numbers would bring them into the kernels.
     with jax.enable_x64(False):

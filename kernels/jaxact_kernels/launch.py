@@ -1,6 +1,5 @@
 """What the GPU and TPU kernels share around the launch: the layout of rows, and the passes."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxact_kernels.maths.program import CLASS_OPERANDS, RowProgram, Tile, merge, widen
+from jaxact_kernels.maths.program import CLASS_OPERANDS, RowProgram, Tile, merge_parts, widen
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
@@ -105,9 +104,7 @@ def launch(kernel: Kernel, program: RowProgram, rows: Rows, one_launch: bool) ->
     if program.reduces:
         state, emitted = kernel(program, rows, rows.per_row, reduce=True, emit=emits and one_launch)
         if any(value.shape[-1] > 1 for value in state.values()):
-            maximum = functools.partial(jnp.max, axis=-1, keepdims=True)
-            total = functools.partial(jnp.sum, axis=-1, keepdims=True)
-            state = merge(program, rows.per_row, state, maximum, total)
+            state = merge_parts(program, rows.per_row, state, axis=-1)
         if state:
             values = program.finish(rows.per_row, state)
     if emits and not emitted:

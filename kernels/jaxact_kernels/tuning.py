@@ -3,6 +3,8 @@
 import contextvars
 import dataclasses
 
+from jaxact_kernels.cpu.processor import Processor
+
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
@@ -12,7 +14,13 @@ class Tuning:
     cluster: int = 1  # the most blocks that may hold one row between them
     # TPU
     block_elements: int = 2**18  # the size to aim for: enough to hide a grid step's overhead
-    # Both
+    # CPU
+    panel_elements: int = 2**11  # short rows go together up to this size, which stays in the L1
+    whole_elements: int = 2**19  # larger panels are cut into parts
+    part_elements: int = 2**15
+    thread_elements: int = 2**16  # the least work that repays waking a thread
+    processor: Processor | None = None  # if not the host
+    # GPU and TPU
     resident: bool = True  # whether a row that fits on chip stays there, to be read only once
 
 

@@ -23,7 +23,7 @@ from jaxact_kernels.maths.program import (
     Tile,
     absorb,
     empty_state,
-    merge_lanes,
+    merge_parts,
     whole_tile,
 )
 from jaxact_kernels.tuning import Tuning
@@ -149,7 +149,7 @@ class _Block:
             assert state is not None
             if self.plan.clustered:
                 lanes = cluster.exchange(state, self.empty, self.exchange, self.plan.parts)
-                state = merge_lanes(self.program, self.values, lanes)
+                state = merge_parts(self.program, self.values, lanes)
             for name, ref in self.states.items():
                 ref[self.slot] = state[name]
             self.values = self.values | self.program.finish(self.values, state)
@@ -200,7 +200,7 @@ class _Block:
             for name, value in self.empty.items()
         }
         lanes = lax.fori_loop(0, self.step_count, absorb_step, start)
-        return merge_lanes(self.program, self.values, lanes)
+        return merge_parts(self.program, self.values, lanes)
 
     def absorb_ends(self, state: Tile | None, windows: list[Window], tiles: list[Tile]) -> Tile:
         def counted(window: Window, tile: Tile) -> Tile:

@@ -1,6 +1,7 @@
 """What a row operation tells a back end, and the online reduction that every back end runs."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -33,6 +34,8 @@ class RowProgram:
 
     has_peak: ClassVar[bool] = False
     reduces: ClassVar[bool] = True
+    # Terms, never negative, of which the largest is kept in place of the sum.
+    maxima: ClassVar[frozenset[str]] = frozenset()
 
     # Called on gaps only, which are never positive, so a back end may bring a cheaper one.
     exp: Callable[[Array], Array] = dataclasses.field(default=_exp, kw_only=True, repr=False)
@@ -96,10 +99,11 @@ def narrow(x: Array, dtype: DTypeLike) -> Array:
     return x.astype(dtype)
 
 
-def whole_tile(operands: Tile, axis: int) -> Tile:
-    """Whole arrays as one tile, with their classes along `axis`."""
+def whole_tile(operands: Tile, axis: int | None) -> Tile:
+    """Whole arrays as one tile, with their columns counted along `axis`."""
     tile = {name: (pinned if name in _LOGITS else widen)(value) for name, value in operands.items()}
-    if "label" in tile:
+    tile["column"] = jnp.int32(0)
+    if "x" in tile and axis is not None:
         shape = [1] * tile["x"].ndim
         shape[axis] = tile["x"].shape[axis]
         tile["column"] = jax.lax.broadcasted_iota(jnp.int32, shape, axis % len(shape))
@@ -199,10 +203,15 @@ def merge(
     return {name: total(value) for name, value in states.items()} | peak
 
 
-def merge_lanes(program: RowProgram, row: Tile, lanes: Tile) -> Tile:
-    """`merge` inside a kernel, where nothing is differentiated and each reduction is a barrier."""
+def merge_parts(program: RowProgram, row: Tile, states: Tile, axis: int | None = None) -> Tile:
+    """`merge` for a kernel's lanes or blocks, where nothing is differentiated.
+
+    The parts lie along `axis`, which stays with size 1. With None, the results are scalars.
+    """
+    maximum = functools.partial(jnp.max, axis=axis, keepdims=axis is not None)
+    total = functools.partial(jnp.sum, axis=axis, keepdims=axis is not None)
     peak: Tile = {}
     if program.has_peak:
-        top = peak["max"] = jnp.max(lanes["max"])
-        lanes = rebased(program, row, lanes, top, lanes["max"] < top)
-    return {name: jnp.sum(value) for name, value in lanes.items()} | peak
+        top = peak["max"] = maximum(states["max"])
+        states = rebased(program, row, states, top, states["max"] < top)
+    return {n: (maximum if n in program.maxima else total)(v) for n, v in states.items()} | peak

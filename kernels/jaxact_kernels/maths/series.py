@@ -6,6 +6,11 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
+LN2_HIGH = 0.693359375  # with so few bits that its multiples are exact in float32
+LN2_LOW = -2.1219444005469057e-4
+# A minimax fit of exp(r) for |r| <= log(2) / 2, good to 1 ULP of float32.
+EXP_COEFFICIENTS = (1.0, 1.0, 0.49999994, 0.1666652, 0.041668404, 0.008368899, 0.0013814222)
+
 
 def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     """`coefficients[0] + coefficients[1] * x + ...`, by Horner's rule."""
