@@ -35,19 +35,30 @@ def example_losses(
 def train(model: Classifier, features: np.ndarray, labels: np.ndarray, steps: int = 600) -> dict:
     optimiser = optax.adamw(optax.cosine_decay_schedule(1e-2, steps), weight_decay=0.1)
 
+    def mean_loss(params: dict, *batch: jax.Array) -> jax.Array:
+        return example_losses(model, params, *batch).mean()
+
     @functools.partial(jax.pmap, axis_name="devices")
     def step(params: dict, state: optax.OptState, *batch: jax.Array) -> tuple:
-        gradients = jax.grad(lambda params: example_losses(model, params, *batch).mean())(params)
+        gradients = jax.grad(mean_loss)(params, *batch)
         updates, state = optimiser.update(jax.lax.pmean(gradients, "devices"), state, params)
         return optax.apply_updates(params, updates), state
 
     devices, random = jax.local_device_count(), np.random.default_rng(0)
+    rows = 128  # on each device
     params = model.init(jax.random.key(0), features[:1])
     params, state = jax.tree.map(
         lambda a: np.stack([a] * devices), (params, optimiser.init(params))
     )
+    shard = (
+        jax.tree.map(lambda a: a[0], params),
+        features[np.zeros(rows, int)],
+        labels[:1].repeat(rows),
+    )
+    for record in jaxact.explain(jax.grad(mean_loss), *shard):
+        print(f"training step: {record}")
     for _ in trange(steps, desc=f"training on {devices} device(s)"):
-        batch = random.integers(len(labels), size=(devices, max(1, 128 // devices)))
+        batch = random.integers(len(labels), size=(devices, rows))
         params, state = jax.block_until_ready(step(params, state, features[batch], labels[batch]))
     return jax.tree.map(lambda replicas: np.asarray(replicas)[0], params)
 
@@ -83,7 +94,7 @@ def compare_kernels(logits: jax.Array) -> dict[str, float]:
     """Each kernel route's largest relative difference from XLA, over the three row functions."""
     differences = {}
     for route in (
-        ["interpret_gpu", "interpret_tpu"] if jax.default_backend() == "cpu" else ["pallas"]
+        ["llvm", "interpret_gpu", "interpret_tpu"] if jax.default_backend() == "cpu" else ["pallas"]
     ):
         with jaxact.use_implementation(route):
             (record,) = jaxact.explain(jaxact.softmax, logits)

@@ -7,7 +7,7 @@ import pytest
 
 import jaxact
 from jaxact_benchmarks import __main__ as command
-from jaxact_benchmarks import cases, harness
+from jaxact_benchmarks import cases, harness, programs
 from jaxact_benchmarks.functions import FUNCTIONS
 
 pytestmark = pytest.mark.usefixtures("lenient")
@@ -34,14 +34,27 @@ def test_each_function_agrees_with_its_peer(name):
     assert "error" not in record
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        programs.classifier(64, 10),
+        programs.attention(2, 24),
+        programs.segmentation(3, 8),
+        programs.sampling(1, 500),
+    ],
+)
+def test_whole_programs_agree_with_their_peers(program):
+    assert set(programs.measure(program, seconds=0)) == {"jaxact", "peer", "speed-up"}
+
+
 def test_wrong_and_failing_programs_are_reported_and_the_run_goes_on():
     case = cases.Case("softmax", (2, 10), "bfloat16", "forward")
-    programs = {
+    contenders = {
         "zeros": lambda inputs: 0 * inputs.x,
         "broken": case.program(jaxact.softmax, implementation="triton"),
         "jaxact": case.program(jaxact.softmax),
     }
-    zeros, broken, good = harness.measure(case, programs, seconds=0)
+    zeros, broken, good = harness.measure(case, contenders, seconds=0)
     assert "wrong result" in zeros["error"]
     assert "must be one of" in broken["error"]
     assert "error" not in good

@@ -13,8 +13,10 @@ pytestmark = pytest.mark.usefixtures("lenient")
 TINY = gpt2.GPT2(vocabulary=64, positions=16, width=16, heads=2, layers=1)
 
 
-def test_softmax_head_on_iris():
+def test_softmax_head_on_iris(capsys):
     assert softmax_head.run("iris")[0] >= 0.92
+    said = "training step: log_softmax float32[128, 3]: llvm" in capsys.readouterr().out
+    assert said == (jax.default_backend() == "cpu")
 
 
 def test_softmax_head_on_digits_and_its_kernels():

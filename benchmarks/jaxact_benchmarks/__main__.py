@@ -9,8 +9,8 @@ import time
 
 import jax
 
-from jaxact_benchmarks import cases, harness, plot, report
-from jaxact_benchmarks.functions import FUNCTIONS
+from jaxact_benchmarks import cases, harness, plot, programs, report
+from jaxact_benchmarks.functions import CORE, FUNCTIONS
 
 _GPU_MINUTES = 7.0
 
@@ -26,6 +26,9 @@ def _arguments() -> argparse.Namespace:
         help=", ".join(FUNCTIONS),
     )
     parser.add_argument("--widths", nargs="+", type=int, help="columns of the grid")
+    parser.add_argument(
+        "--seed", type=int, default=0, help="of the widths that a CPU adds to its grid"
+    )
     parser.add_argument("--elements", type=int, help="logits in each case")
     parser.add_argument(
         "--sweep",
@@ -46,6 +49,11 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def _core(row: report.Record) -> report.Record | None:
+    is_drawn = jax.default_backend() == "cpu" and row["shape"][-1] not in cases.CPU_WIDTHS
+    return {"widths": "other" if is_drawn else "grid"} if row["function"] in CORE else None
+
+
 def main() -> None:
     start, arguments = time.monotonic(), _arguments()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room too
@@ -54,7 +62,10 @@ def main() -> None:
     )
     elements = arguments.elements or cases.default_elements()
     if arguments.sweep is None:
-        name, chosen = "grid", cases.grid(arguments.functions, elements, arguments.widths)
+        name, chosen = (
+            "grid",
+            cases.grid(arguments.functions, elements, arguments.widths, arguments.seed),
+        )
     else:
         name, chosen = "sweep", cases.sweep(arguments.functions, elements, arguments.sweep)
     path = arguments.output / f"{name}.json"
@@ -80,7 +91,12 @@ def main() -> None:
         "\nSpeed-up of jaxact, as geometric means", report.table(report.summary(records)), sep="\n"
     )
     if name == "grid":
+        print(
+            f"\nTogether: {', '.join(CORE)}", report.table(report.summary(records, _core)), sep="\n"
+        )
         plot.bandwidth(records).savefig(path.with_suffix(".png"), dpi=80)
+    if name == "grid" and len(arguments.functions) == len(FUNCTIONS):
+        programs.main()
     print(f"\nSaved in {arguments.output}/")
     if any("error" in record and record["contender"] == "jaxact" for record in records):
         raise SystemExit("jaxact's default route failed; see above.")

@@ -15,6 +15,7 @@ from jax import Array
 from jaxact_benchmarks.functions import FUNCTIONS, HEADLINE
 
 PASSES = ("forward", "backward")  # "backward" is the value and the gradient together
+CPU_WIDTHS = (10, 100, 1024, 50257, 131072)
 
 
 class Inputs(NamedTuple):
@@ -111,14 +112,20 @@ def default_elements() -> int:
     return 2**22 if jax.default_backend() == "cpu" else 2**28
 
 
+def random_widths(seed: int, count: int = 6) -> list[int]:
+    """From 2 to 262144: one drawn from each of `count` equal stretches of the logarithmic scale."""
+    draw = random.Random(seed)
+    return [round(2 ** (1 + 17 * (i + draw.random()) / count)) for i in range(count)]
+
+
 def grid(
-    functions: Sequence[str], elements: int, widths: Sequence[int] | None = None
+    functions: Sequence[str], elements: int, widths: Sequence[int] | None = None, seed: int = 0
 ) -> list[Case]:
     """Matrices of about `elements` logits at each width, the headline functions first."""
     if widths is None:
         on_cpu = jax.default_backend() == "cpu"
         widths = (
-            (10, 100, 1024, 50257, 131072)
+            (*CPU_WIDTHS, *random_widths(seed))
             if on_cpu
             else (131072, 32768, 50257, 262144, 4096, 1024, 16384)
         )

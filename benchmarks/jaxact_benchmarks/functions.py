@@ -114,4 +114,5 @@ FUNCTIONS = {
     "OnlineSoftmax": Function(_online, jax.nn.logsumexp),
 }
 HEADLINE = ("softmax", "logsumexp", "integer cross-entropy")
+CORE = (*HEADLINE, "log_softmax", "dense cross-entropy")
 WITH_KERNELS = tuple(name for name, f in FUNCTIONS.items() if f.by_rows and name != "hardmax")

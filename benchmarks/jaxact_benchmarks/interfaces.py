@@ -1,7 +1,7 @@
 """What is not the steady time of one jitted call: eager calls, compilation, scaling and Flax."""
 
 import functools
-import statistics
+import multiprocessing
 import time
 from collections.abc import Callable
 from typing import Any
@@ -30,19 +30,21 @@ def _eager(name: str) -> dict[str, float]:
     return interleaved(calls, 0.1)
 
 
-def _first_call(name: str, direction: str) -> dict[str, float]:
-    """Tracing, lowering and compiling, at widths not seen before."""
+def _first_call_seconds(name: str, direction: str, side: str) -> float:
+    case = Case(name, (64, 3001), "float32", direction)
+    inputs = jax.block_until_ready(case.inputs())
+    start = time.perf_counter()
+    jax.block_until_ready(jax.jit(case.program(_both(name)[side]))(inputs))
+    return time.perf_counter() - start
 
-    def seconds(function: Callable[..., Any], width: int) -> float:
-        case = Case(name, (64, width), "float32", direction)
-        inputs, start = jax.eval_shape(case.inputs), time.perf_counter()
-        jax.jit(case.program(function)).lower(inputs).compile()
-        return time.perf_counter() - start
 
-    return {
-        side: statistics.median(seconds(f, w) for w in (1000, 2048, 3001))
-        for side, f in _both(name).items()
-    }
+def _first_call_delay(name: str, direction: str) -> float:
+    """Seconds more than the peer's first call takes, each in a process of its own."""
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        ours, peer = (
+            pool.apply(_first_call_seconds, (name, direction, side)) for side in _both(name)
+        )
+    return ours - peer
 
 
 def _flax_step(name: str) -> dict[str, float]:
@@ -84,13 +86,10 @@ def _tenfold(name: str) -> report.Record:
 def main() -> None:
     rows = []
     for name in tqdm(FUNCTIONS):
-        times = {
-            "eager call": _eager(name),
-            "compile": _first_call(name, "forward"),
-            "compile with gradient": _first_call(name, "backward"),
-            "Flax step": _flax_step(name),
-        }
+        times = {"eager call": _eager(name), "Flax step": _flax_step(name)}
         ratios = {title: pair["ours"] / pair["peer"] for title, pair in times.items()}
+        ratios["first call, seconds more"] = _first_call_delay(name, "forward")
+        ratios["with gradient"] = _first_call_delay(name, "backward")
         rows.append(
             {"function": name} | ratios | (_tenfold(name) if jax.default_backend() == "cpu" else {})
         )

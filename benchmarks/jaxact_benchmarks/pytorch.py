@@ -11,7 +11,7 @@ import torch
 
 from jaxact_benchmarks import harness
 from jaxact_benchmarks.cases import Case
-from jaxact_benchmarks.functions import FUNCTIONS
+from jaxact_benchmarks.functions import CORE, FUNCTIONS
 from jaxact_benchmarks.report import Record
 from jaxact_benchmarks.timing import interleaved
 
@@ -51,6 +51,8 @@ def _call(case: Case, function: Callable[..., Any]) -> Callable[[], Any]:
 def run(cases: Sequence[Case], deadline: float, compiled: bool) -> Iterator[Record]:
     name = "torch.compile" if compiled else "torch"
     plain = [case for case in cases if len(case.shape) == 2 and case.axis == -1 and not case.masked]
+    if compiled:  # which takes seconds for each case
+        plain = [case for case in plain if case.function in CORE]
     for case in harness.until(deadline, plain, name):
         if (function := FUNCTIONS[case.function].torch) is None:
             continue

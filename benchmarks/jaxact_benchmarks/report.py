@@ -2,9 +2,10 @@
 
 import collections
 import json
+import math
 import pathlib
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -36,6 +37,7 @@ def save(path: pathlib.Path, records: Sequence[Record]) -> None:
     path.write_text(json.dumps({"device": device_name(), "records": records}, indent=1))
 
 
+_RIVALS = ("peer", "torch", "torch.compile")
 _MEASURED = ("contender", "ms", "GB/s", "error")
 
 
@@ -50,23 +52,36 @@ def by_case(records: Sequence[Record]) -> list[Record]:
     for row in rows.values():
         if "peer" in row and "jaxact" in row:
             row["speed-up"] = row["peer"] / row["jaxact"]
+            row["over the fastest"] = (
+                min(row.get(name, math.inf) for name in _RIVALS) / row["jaxact"]
+            )
+        if "copy" in row and "jaxact" in row:
+            row["in copies"] = row["jaxact"] / row["copy"]
     return list(rows.values())
 
 
-def summary(records: Sequence[Record]) -> list[Record]:
-    """For each function and pass: our speed-up over each contender, as a geometric mean."""
+def by_function(row: Record) -> Record:
+    return {"function": row["function"], "pass": row["direction"]}
+
+
+def summary(
+    records: Sequence[Record], group: Callable[[Record], Record | None] = by_function
+) -> list[Record]:
+    """Our speed-ups, as geometric means and worst cases, for each group that `group` names."""
     groups = collections.defaultdict(list)
     for row in by_case(records):
-        if "speed-up" in row:
-            groups[row["function"], row["direction"]].append(row)
-    others = [name for name in dict.fromkeys(r["contender"] for r in records) if name != "jaxact"]
+        if "speed-up" in row and (key := group(row)):
+            groups[tuple(key.items())].append(row)
     lines = []
-    for (function, direction), rows in groups.items():
-        ratios = {
-            name: [row[name] / row["jaxact"] for row in rows if name in row] for name in others
-        }
-        line = {"function": function, "pass": direction, "worst vs peer": min(ratios["peer"])}
-        lines.append(
-            line | {f"vs {name}": statistics.geometric_mean(r) for name, r in ratios.items() if r}
-        )
+    for names, rows in groups.items():
+        line = dict(names) | {"cases": len(rows), "under 1": sum(r["speed-up"] < 1 for r in rows)}
+        for column in ("speed-up", "over the fastest"):
+            line[column] = statistics.geometric_mean(row[column] for row in rows)
+            line[f"worst {column}"] = min(row[column] for row in rows)
+        for name in ("torch", "torch.compile", "xla", "pallas"):
+            if ratios := [row[name] / row["jaxact"] for row in rows if name in row]:
+                line[f"over {name}"] = statistics.geometric_mean(ratios)
+        if copies := [row["in copies"] for row in rows if "in copies" in row]:
+            line["in copies"] = statistics.geometric_mean(copies)
+        lines.append(line)
     return lines

@@ -1,6 +1,7 @@
 """Seconds for one call, on each kind of device."""
 
 import itertools
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -14,11 +15,14 @@ _QUEUED_CALLS = 20
 
 
 def interleaved(calls: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
-    """Median wall times of calls that have run before, taken in turns to meet the same noise."""
+    """Median wall times of calls that have run before, taken in turns to meet the same noise.
+
+    The order is shuffled, since a call's page faults depend on what was freed before it.
+    """
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    begun = time.perf_counter()
+    begun, draw = time.perf_counter(), random.Random(0)
     for repeat in itertools.count(1):
-        for name, call in calls.items():
+        for name, call in draw.sample(list(calls.items()), len(calls)):
             start = time.perf_counter()
             jax.block_until_ready(call())
             samples[name].append(time.perf_counter() - start)
