@@ -13,7 +13,7 @@ stage() { # name, seconds, arguments for Python
     tail -n 30 "$output/$1.log"
 }
 
-stage tests 150 -m pytest -q -p no:cacheprovider tests/test_kernels.py
+stage tests 150 -m pytest -q -p no:cacheprovider tests/kernels/test_pallas_kernels.py
 stage benchmark 250 -m jaxact_benchmarks --minutes 3.7 --output "$output" \
     --functions softmax logsumexp "integer cross-entropy" --widths 131072 32768 50257 4096
 stage tuning 125 -m jaxact_benchmarks.tune --minutes 1.7 --output "$output"

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
@@ -5,6 +6,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share
 import hypothesis
 import jax
 import pytest
+
+# The suite's time goes on tracing and lowering, which both of these slow down.
+gc.set_threshold(100_000)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")

@@ -4,22 +4,33 @@ import jax
 import jax.numpy as jnp
 
 
+def _live(x, where):
+    return (x != -jnp.inf) & (True if where is None else where)
+
+
+def _capped(x, live, soft_cap):
+    x = jnp.where(live, x, 0.0)
+    return x if soft_cap is None else soft_cap * jnp.tanh(x / soft_cap)
+
+
 def _prepared(x, where, temperature=1.0, soft_cap=None):
-    z = x if soft_cap is None else soft_cap * jnp.tanh(x / soft_cap)
-    return jnp.where(True if where is None else where, z / temperature, -jnp.inf)
+    live = _live(x, where)
+    return jnp.where(live, _capped(x, live, soft_cap) / temperature, -jnp.inf)
 
 
 def logsumexp(a, axis=None, b=1.0, keepdims=False, where=None):
     a = _prepared(a, where)
-    top = jax.lax.stop_gradient(a.max(axis, keepdims=True))
+    top = jax.lax.stop_gradient(jnp.where(b == 0, -jnp.inf, a).max(axis, keepdims=True))
     value = top + jnp.log(jnp.abs(jnp.sum(b * jnp.exp(a - top), axis, keepdims=True)))
     return value if keepdims else value.squeeze(axis)
 
 
 def log_softmax(x, axis=-1, where=None, temperature=1.0, soft_cap=None):
-    z = _prepared(x, where, temperature, soft_cap)
-    y = z - logsumexp(z, axis, keepdims=True)
-    return y if where is None else jnp.where(where, y, -jnp.inf)
+    live = _live(x, where)
+    z = _capped(x, live, soft_cap)
+    top = jax.lax.stop_gradient(jnp.where(live, z, -jnp.inf).max(axis, keepdims=True))
+    z = jnp.where(live, jnp.where(live, z - top, 0.0) / temperature, -jnp.inf)
+    return jnp.where(live, z - logsumexp(z, axis, keepdims=True), -jnp.inf)
 
 
 def softmax(x, axis=-1, where=None, temperature=1.0):
@@ -38,11 +49,13 @@ def softmax_cross_entropy_with_integer_labels(
     logits, labels, where=None, label_smoothing=0.0, z_loss=0.0, class_weights=1.0, **options
 ):
     """As documented for torch.nn.functional.cross_entropy."""
-    live = jnp.ones(logits.shape, bool) & (True if where is None else where)
+    live = _live(logits, where)
     one_hot = (labels[..., None] == jnp.arange(logits.shape[-1])) & live
     target = (1 - label_smoothing) * one_hot + label_smoothing * live / live.sum(-1, keepdims=True)
     loss = -jnp.sum(class_weights * target * _finite(log_softmax(logits, -1, where, **options)), -1)
-    loss += z_loss * logsumexp(_prepared(logits, where, **options), -1) ** 2
+    loss += (z_loss * logsumexp(_prepared(logits, where, **options), -1, keepdims=True) ** 2)[
+        ..., 0
+    ]
     return jnp.where(one_hot.any(-1), loss, 0.0)
 
 
@@ -52,8 +65,10 @@ def entropy(logits, axis=-1, where=None, **options):
 
 
 def log_prob_and_entropy(logits, labels, where=None, **options):
-    loss = softmax_cross_entropy_with_integer_labels(logits, labels, where, **options)
-    return -loss, jnp.where(loss != 0, entropy(logits, -1, where, **options), 0.0)
+    log_p = log_softmax(logits, -1, where, **options)
+    chosen = labels[..., None] == jnp.arange(logits.shape[-1])
+    log_prob = jnp.where(chosen, log_p, 0.0).sum(-1)
+    return log_prob, jnp.where(labels >= 0, entropy(logits, -1, where, **options), 0.0)
 
 
 def softmax_kl_divergence(logits, target_logits, axis=-1, where=None, temperature=1.0):

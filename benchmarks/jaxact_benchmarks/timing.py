@@ -1,7 +1,6 @@
 """Seconds for one call, on each kind of device."""
 
 import itertools
-import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -11,27 +10,37 @@ import jax
 
 _LEAST_REPEATS = 5
 _PATIENCE_SECONDS = 20  # calls this slow are steady enough without the repeats
+_BURST = 4
+_SLOW_CALL_SECONDS = 0.2  # too long for what ran before to matter
 _QUEUED_CALLS = 20
 
 
 def interleaved(calls: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
     """Median wall times of calls that have run before, taken in turns to meet the same noise.
 
-    The order is shuffled, since a call's page faults depend on what was freed before it.
+    A turn is a short burst whose first call does not count, so that none inherits the caches and
+    the freed memory of another.
     """
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    begun, draw = time.perf_counter(), random.Random(0)
+    begun = time.perf_counter()
     for repeat in itertools.count(1):
-        for name, call in draw.sample(list(calls.items()), len(calls)):
-            start = time.perf_counter()
-            jax.block_until_ready(call())
-            samples[name].append(time.perf_counter() - start)
+        for name, call in calls.items():
+            burst = [_seconds(call)]
+            while len(burst) < _BURST and burst[0] < _SLOW_CALL_SECONDS:
+                burst.append(_seconds(call))
+            samples[name] += burst[1:] or burst
         spent = time.perf_counter() - begun
         if spent > _PATIENCE_SECONDS or (
             repeat >= _LEAST_REPEATS and spent >= seconds * len(calls)
         ):
             break
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _seconds(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
 
 
 def time_programs(

@@ -1,4 +1,4 @@
-"""Pallas row kernels (`gpu`, `tpu`) and the tile maths (`maths`) that they share with XLA.
+"""The tile maths (`maths`), and the back ends that run it: `xla`, `cpu`, `gpu` and `tpu`.
 
-Only `gpu.kernel` and `tpu.kernel` import Pallas.
+Importing this package, `backends` or a `plan` module imports neither Pallas nor llvmlite.
 """

@@ -1,31 +1,39 @@
 """The way in to the kernels. Pallas and llvmlite are slow to import, so that waits for a kernel."""
 
+import enum
 from typing import NamedTuple
 
 import jax
 
 from jaxact_kernels.launch import Rows
-from jaxact_kernels.maths.program import RowProgram, Tile
+from jaxact_kernels.maths.operands import Tile
+from jaxact_kernels.maths.program import RowProgram
 from jaxact_kernels.tuning import Tuning
 
 
+class Backend(enum.Enum):
+    CPU = enum.auto()
+    GPU = enum.auto()
+    TPU = enum.auto()
+
+
 class Job(NamedTuple):
-    backend: str  # "cpu", "gpu" or "tpu"
+    backend: Backend
     program: RowProgram
     axes: tuple[int, ...]
     tuning: Tuning
 
 
-def run(job: Job, operands: Tile, capability: str | None = None, *, interpret: bool) -> Tile:
+def run(job: Job, operands: Tile, capability: str | None = None, interpret: bool = False) -> Tile:
     """The outputs of the job's program. `capability` is that of the GPU, if it is known."""
-    if job.backend == "cpu":
+    if job.backend is Backend.CPU:
         from jaxact_kernels.cpu import kernel as cpu
 
         return cpu.run(job.program, operands, job.axes, job.tuning)
     rows = Rows(operands, job.axes)
     # With 64-bit types on, Python numbers would bring them into the kernels.
     with jax.enable_x64(False):
-        if job.backend == "gpu":
+        if job.backend is Backend.GPU:
             from jaxact_kernels.gpu import kernel as gpu
 
             return gpu.run(job.program, rows, job.tuning, capability, interpret)

@@ -7,6 +7,7 @@ caller's devices hold while they wait for the interpreter.
 import atexit
 import contextlib
 import functools
+import gc
 import io
 import os
 import pickle
@@ -19,7 +20,7 @@ from typing import Any
 import jax
 
 from jaxact_kernels import backends
-from jaxact_kernels.maths.program import Tile
+from jaxact_kernels.maths.operands import Tile
 
 _one_at_a_time = threading.Lock()
 
@@ -45,7 +46,9 @@ def run(job: backends.Job, operands: Tile) -> Tile:
             worker.stdin.flush()
             reply = pickle.load(worker.stdout)
             if isinstance(reply, str):
-                raise RuntimeError(f"The {job.backend} kernel failed in the interpreter:\n{reply}")
+                raise RuntimeError(
+                    f"The {job.backend.name} kernel failed in the interpreter:\n{reply}"
+                )
             return reply
         except BaseException:
             # An interpreter that has failed keeps broken global state.
@@ -56,6 +59,7 @@ def run(job: backends.Job, operands: Tile) -> Tile:
 
 def _serve() -> None:
     jax.config.update("jax_disable_most_optimizations", True)  # most of the time goes on compiling
+    gc.set_threshold(100_000)  # and much of the rest on collecting what tracing leaves behind
     interpret = jax.jit(functools.partial(backends.run, interpret=True), static_argnums=0)
     while True:
         job, operands = pickle.load(sys.stdin.buffer)

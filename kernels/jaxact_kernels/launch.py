@@ -2,15 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxact_kernels.maths.program import CLASS_OPERANDS, RowProgram, Tile, merge_parts, widen
+from jaxact_kernels.maths.online import empty_state, merge_parts
+from jaxact_kernels.maths.operands import CLASS_OPERANDS, Tile
+from jaxact_kernels.maths.precision import widen
+from jaxact_kernels.maths.program import RowProgram
+
+Refs = dict[str, Any]  # Pallas references, by name
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
@@ -85,29 +90,40 @@ def output_type(shape: Sequence[int], dtype: DTypeLike, operands: Tile) -> jax.S
     return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=varying)
 
 
-class Kernel(Protocol):
-    """One launch over all rows, which reduces them, maps them, or both.
+class Launch(NamedTuple):
+    """One launch over all rows, which reduces them, maps them, or both."""
 
-    Returns the state of each part of each row, shaped `(*groups, parts)`, and the emitted arrays.
-    """
+    program: RowProgram
+    rows: Rows
+    per_row: Tile
+    empty_state: dict[str, float]  # nothing, unless it reduces
+    emitted_dtypes: dict[str, jnp.dtype]  # nothing, unless it maps
 
-    def __call__(
-        self, program: RowProgram, rows: Rows, per_row: Tile, *, reduce: bool, emit: bool
-    ) -> tuple[Tile, Tile]: ...
+    @property
+    def operands(self) -> Tile:
+        return self.rows.per_class | self.per_row
 
 
-def launch(kernel: Kernel, program: RowProgram, rows: Rows, one_launch: bool) -> Tile:
+# Returns the state of each part of each row, shaped `(*groups, parts)`, and the emitted arrays.
+Kernel = Callable[[Launch], tuple[Tile, Tile]]
+
+
+def run_launches(kernel: Kernel, program: RowProgram, rows: Rows, one_launch: bool) -> Tile:
     """The outputs of `program`. Without `one_launch`, a reducing launch precedes a mapping one."""
-    emits = bool(program.class_outputs())
+    operands = rows.per_class | rows.per_row
+    likes = program.class_outputs().items()
     values: Tile = {}
     emitted: Tile = {}
     if program.reduces:
-        state, emitted = kernel(program, rows, rows.per_row, reduce=True, emit=emits and one_launch)
+        dtypes = {name: operands[like].dtype for name, like in likes if one_launch}
+        empty = empty_state(program, operands)
+        state, emitted = kernel(Launch(program, rows, rows.per_row, empty, dtypes))
         if any(value.shape[-1] > 1 for value in state.values()):
             state = merge_parts(program, rows.per_row, state, axis=-1)
         if state:
             values = program.finish(rows.per_row, state)
-    if emits and not emitted:
-        _, emitted = kernel(program, rows, rows.per_row | values, reduce=False, emit=True)
+    if likes and not emitted:
+        dtypes = {name: operands[like].dtype for name, like in likes}
+        _, emitted = kernel(Launch(program, rows, rows.per_row | values, {}, dtypes))
     outputs = {name: rows.restore(values[name], per_row=True) for name in program.row_outputs()}
     return outputs | {name: rows.restore(value, per_row=False) for name, value in emitted.items()}

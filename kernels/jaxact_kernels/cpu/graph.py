@@ -80,6 +80,8 @@ class Node:
         return apply("convert", self, dtype=dtype)
 
     def view(self, dtype: DTypeLike) -> "Node":
+        if self.operation == "bitcast" and self.operands[0].dtype == dtype:
+            return self.operands[0]
         return apply("bitcast", self, dtype=dtype)
 
 

@@ -17,7 +17,10 @@ from jaxact_kernels.cpu.panel import Buffer
 from jaxact_kernels.cpu.plan import Grid, Tasks, make_grid, make_plan
 from jaxact_kernels.cpu.processor import host
 from jaxact_kernels.cpu.steps import Input, steps_of
-from jaxact_kernels.maths.program import RowProgram, Tile, merge_parts, widen, working_dtype
+from jaxact_kernels.maths.online import merge_parts
+from jaxact_kernels.maths.operands import Tile
+from jaxact_kernels.maths.precision import widen, working_dtype
+from jaxact_kernels.maths.program import RowProgram
 from jaxact_kernels.tuning import Tuning
 
 # Graph nodes are compared by identity, so two threads must not each make their own.

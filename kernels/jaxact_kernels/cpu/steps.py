@@ -11,7 +11,8 @@ import numpy as np
 from jaxact_kernels.cpu.elementary import FUNCTIONS
 from jaxact_kernels.cpu.graph import Node, apply, constant, in_order, provided, where
 from jaxact_kernels.cpu.tracing import exp_of_gap_p, row_maximum, trace
-from jaxact_kernels.maths.program import RowProgram, working_dtype
+from jaxact_kernels.maths.precision import working_dtype
+from jaxact_kernels.maths.program import RowProgram
 
 _FUNCTION_COST = 13  # the instructions in an exponential, which repay storing its result
 

@@ -67,6 +67,8 @@ def _interpret(jaxpr: Jaxpr, arguments: Sequence[Node]) -> list[Node]:
             results = _interpret(equation.params["jaxpr"].jaxpr, operands)
         elif name == "convert_element_type":
             results = [operands[0].astype(equation.params["new_dtype"])]
+        elif name == "bitcast_convert_type":
+            results = [operands[0].view(equation.params["new_dtype"])]
         else:
             results = [_RULES[name](*operands)]
         nodes.update(zip(equation.outvars, results, strict=True))

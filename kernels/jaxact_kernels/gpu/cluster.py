@@ -11,8 +11,9 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxact_kernels.gpu.plan import THREADS
-from jaxact_kernels.gpu.window import Refs, Window
-from jaxact_kernels.maths.program import Tile
+from jaxact_kernels.gpu.window import Window
+from jaxact_kernels.launch import Refs
+from jaxact_kernels.maths.operands import Tile
 
 _AXIS = "part"
 # A state is stored once for each thread, because a peer's memory is read only as whole vectors.

@@ -1,6 +1,6 @@
 """The GPU row kernel: one warpgroup streams a row, or a part of one, through a row program.
 
-Each lane keeps an online state of its own, so the loop has no barrier, and lanes merge once.
+Each lane keeps an online state of its own, so that lanes merge only once, after the loop.
 """
 
 import functools
@@ -16,17 +16,21 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxact_kernels.gpu import cluster
 from jaxact_kernels.gpu.plan import Plan, make_plan
-from jaxact_kernels.gpu.window import Refs, Row, Window
-from jaxact_kernels.launch import Rows, as_loaded, as_stored, launch, output_type
-from jaxact_kernels.maths.program import (
-    RowProgram,
-    Tile,
-    absorb,
-    empty_state,
-    merge_parts,
-    whole_tile,
+from jaxact_kernels.gpu.window import Row, Window
+from jaxact_kernels.launch import (
+    Launch,
+    Refs,
+    Rows,
+    as_loaded,
+    as_stored,
+    output_type,
+    run_launches,
 )
+from jaxact_kernels.maths.online import absorb, merge_parts
+from jaxact_kernels.maths.operands import Tile
+from jaxact_kernels.maths.program import RowProgram
 from jaxact_kernels.tuning import Tuning
+from jaxact_kernels.xla.kernel import whole_tile
 
 
 def run(
@@ -35,22 +39,13 @@ def run(
     """The outputs of `program`. With no chip to go by, it is planned for Hopper."""
     plan = make_plan(program, rows, tuning, capability or "9.0")
     kernel = functools.partial(_launch, plan, interpret)
-    return launch(kernel, program, rows, one_launch=plan.parts == 1 or plan.clustered)
+    return run_launches(kernel, program, rows, one_launch=plan.parts == 1 or plan.clustered)
 
 
-def _launch(
-    plan: Plan,
-    interpret: bool,
-    program: RowProgram,
-    rows: Rows,
-    per_row: Tile,
-    *,
-    reduce: bool,
-    emit: bool,
-) -> tuple[Tile, Tile]:
-    operands = rows.per_class | per_row
-    dtypes = {name: operands[like].dtype for name, like in program.class_outputs().items() if emit}
-    if plan.parts > 1 and not reduce:
+def _launch(plan: Plan, interpret: bool, launch: Launch) -> tuple[Tile, Tile]:
+    program, rows, per_row, empty, dtypes = launch
+    operands = launch.operands
+    if plan.parts > 1 and not empty:
         # XLA spreads a map over the chip by itself, and moves the same bytes.
         emitted = program.emit(whole_tile(operands, -1))
         return {}, {name: emitted[name].astype(dtype) for name, dtype in dtypes.items()}
@@ -60,14 +55,13 @@ def _launch(
         return jnp.pad(as_stored(value, jnp.int8), padding).reshape(-1)
 
     per_class = jax.tree.map(flat, rows.per_class)
-    empty = empty_state(program, operands) if reduce else {}
-    reported = empty if program.row_outputs() or not emit else {}
+    reported = empty if program.row_outputs() or not dtypes else {}
     blocks = rows.count * plan.parts
     stashed = (plan.part_steps * plan.unroll * plan.tile,)
     floats = {n: v for n, v in per_class.items() if jnp.issubdtype(v.dtype, jnp.floating)}
     half_precision = all(value.dtype.itemsize == 2 for value in floats.values())
     state, emitted = plgpu.kernel(
-        lambda *refs: _Block(program, rows, plan, empty, operands, *refs).run(),
+        lambda *refs: _Block(launch, plan, *refs).run(),
         out_type=(
             {name: output_type((blocks,), jnp.float32, operands) for name in reported},
             {n: output_type((rows.count * plan.width,), d, operands) for n, d in dtypes.items()},
@@ -86,7 +80,7 @@ def _launch(
         **(cluster.dimensions(plan.parts) if plan.clustered else {}),
         # The fast exponential is good to 2 ULP of float32; the fast tanh only to 11 bits.
         compiler_params=plgpu.CompilerParams(
-            approx_math=half_precision and "cap" not in operands,
+            approx_math=half_precision and "soft_cap" not in operands,
             # Every layout is given, and warpgroup semantics cannot broadcast a scalar mask.
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
@@ -115,16 +109,9 @@ def _across_lanes(
 class _Block:
     """The work of one thread block."""
 
-    def __init__(
-        self,
-        program: RowProgram,
-        rows: Rows,
-        plan: Plan,
-        empty: dict[str, float],
-        operands: Tile,
-        *refs: Refs,
-    ) -> None:
-        self.program, self.plan, self.empty, self.operands = program, plan, empty, operands
+    def __init__(self, launch: Launch, plan: Plan, *refs: Refs) -> None:
+        self.program, self.plan, self.empty = launch.program, plan, launch.empty_state
+        self.operands = operands = launch.operands
         self.inputs, row_refs, self.states, self.outputs, self.stash, self.exchange = refs
         block = lax.axis_index("block")
         if plan.clustered:
@@ -132,7 +119,7 @@ class _Block:
         else:
             index, self.part = lax.div(block, plan.parts), lax.rem(block, plan.parts)
         self.slot = index * plan.parts + self.part
-        self.row = Row(index, rows, plan)
+        self.row = Row(index, launch.rows, plan)
         self.values = as_loaded({name: ref[index] for name, ref in row_refs.items()}, operands)
         self.first_step: Array | int = 0
         self.step_count: Array | int = plan.steps

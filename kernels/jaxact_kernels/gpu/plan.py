@@ -59,7 +59,9 @@ def make_plan(program: RowProgram, rows: Rows, choices: Tuning, capability: str)
     tiles = _aligned_width(width, vector) // (THREADS * vector)
     tile_bytes = vector * sum(value.dtype.itemsize for value in floats)  # for each thread
     mask_bytes = vector * (len(rows.per_class) - len(floats))
-    step_bytes = choices.step_bytes // (2 if "cap" in rows.per_row else 1)  # tanh takes registers
+    step_bytes = choices.step_bytes // (
+        2 if "soft_cap" in rows.per_row else 1
+    )  # tanh takes registers
     unroll = max(1, step_bytes // (tile_bytes + mask_bytes))
     if tiles <= unroll:
         return Plan(width, vector, unroll, steps=0, loose=tiles)

@@ -9,10 +9,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxact_kernels.gpu.plan import THREADS, Plan
-from jaxact_kernels.launch import Rows
-from jaxact_kernels.maths.program import Tile
-
-Refs = dict[str, Any]
+from jaxact_kernels.launch import Refs, Rows
+from jaxact_kernels.maths.operands import Tile
 
 
 class Window(NamedTuple):

@@ -1,6 +1,6 @@
 """KL(q || p) as `sum(p - q - q * log(p / q))`, whose terms are all positive, and its gradients.
 
-`p` comes from "x" and `q` from "target_x", each with its own "max", "rest" and "log_total".
+`p` comes from "x" and `q` from "target_x", each with its own normaliser.
 """
 
 import dataclasses
@@ -10,8 +10,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxact_kernels.maths.logits import locate, masked, nonempty
-from jaxact_kernels.maths.program import RowProgram, Tile, lowest, scaled
+from jaxact_kernels.maths.logits import locate, masked, nonempty, scaled
+from jaxact_kernels.maths.operands import Tile
+from jaxact_kernels.maths.precision import at_least, lowest
+from jaxact_kernels.maths.program import RowProgram
 from jaxact_kernels.maths.series import exp_remainder
 
 
@@ -20,14 +22,17 @@ class _Comparison(NamedTuple):
     p_slope: Array  # of the term in log(p)
     q_slope: Array  # of the term in log(q)
     q: Array
+    is_target_winner: Array
 
 
 def _compare(tile: Tile, exp: Callable[[Array], Array]) -> _Comparison:
-    model, target = locate(tile, "", exp), locate(tile, "target_", exp)
-    p_gap, q_gap = (jnp.maximum(classes.gap, lowest(classes.gap)) for classes in (model, target))
+    as_target = {"x": tile["target_x"], "max": tile["target_max"], "rest": tile["target_rest"]}
+    model, target = locate(tile, exp), locate(tile | as_target, exp)
+    p_gap, q_gap = (at_least(classes.gap, lowest(classes.gap)) for classes in (model, target))
     p = model.exp * (1.0 / (1.0 + nonempty(tile["rest"])))
     q = target.exp * (1.0 / (1.0 + nonempty(tile["target_rest"])))
-    both = model.live & target.live
+    # A class without weight is left out, so that its huge log-ratio reaches no derivative.
+    both = model.live & (q != 0.0)
     log_ratio = (p_gap - q_gap) - (tile["log_total"] - tile["target_log_total"])
     close = both & (jnp.abs(log_ratio) < 0.5)
     small = jnp.where(close, log_ratio, 0.0)
@@ -36,7 +41,11 @@ def _compare(tile: Tile, exp: Callable[[Array], Array]) -> _Comparison:
     term = jnp.where(close, q * remainder, p - q + q_slope)
     term = term + jnp.where(target.live & ~model.live, jnp.inf, 0.0)
     p_slope = jnp.where(close, q * (small + remainder), p - q)
-    return _Comparison(term, p_slope, q_slope, q)
+    return _Comparison(term, p_slope, q_slope, q, target.winner)
+
+
+def _chained(slope: Array, tile: Tile) -> Tile:
+    return {"dx": masked(scaled(tile["divergence_cotangent"] * slope, tile), tile, 0.0)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,18 +59,32 @@ class Divergence(RowProgram):
 
 @dataclasses.dataclass(frozen=True)
 class DivergenceGradient(RowProgram):
-    """The gradient in "x" or in "target_x", given the row's "divergence"."""
-
-    operand: str
+    """The gradient in "x"."""
 
     reduces = False
 
     def class_outputs(self) -> dict[str, str]:
-        return {"gradient": self.operand}
+        return {"dx": "x"}
 
     def emit(self, tile: Tile) -> Tile:
+        return _chained(_compare(tile, self.exp).p_slope, tile)
+
+
+@dataclasses.dataclass(frozen=True)
+class DivergenceTargetGradient(RowProgram):
+    """The gradient in "target_x". The winner's own formula cancels, so it balances the others."""
+
+    def class_outputs(self) -> dict[str, str]:
+        return {"dx": "target_x"}
+
+    def _others_slope(self, tile: Tile) -> tuple[Array, Array]:
         compared = _compare(tile, self.exp)
-        slope = compared.p_slope
-        if self.operand == "target_x":
-            slope = compared.q_slope - compared.q * tile["divergence"]
-        return {"gradient": masked(scaled(tile["g_divergence"], tile) * slope, tile, 0.0)}
+        slope = compared.q_slope - compared.q * tile["divergence"]
+        return jnp.where(compared.is_target_winner, 0.0, slope), compared.is_target_winner
+
+    def terms(self, tile: Tile) -> Tile:
+        return {"others": self._others_slope(tile)[0]}
+
+    def emit(self, tile: Tile) -> Tile:
+        slope, is_winner = self._others_slope(tile)
+        return _chained(jnp.where(is_winner, -tile["others"], slope), tile)

@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array
 
 from jaxact_kernels.maths.logits import logits, masked
-from jaxact_kernels.maths.program import RowProgram, Tile
+from jaxact_kernels.maths.operands import Tile
+from jaxact_kernels.maths.program import RowProgram, Shift
 
 # A class at the maximum claims its distance from this, so the first has the largest claim. A NaN
 # claims more than any, and a row with no class left has the claim 0.
@@ -31,7 +32,7 @@ class Hardmax(RowProgram):
         return ("max",) * self.with_max
 
     def class_outputs(self) -> dict[str, str]:
-        return {"y": "x"}
+        return {"one_hot": "x"}
 
     def peak(self, tile: Tile) -> Array:
         return logits(tile)
@@ -42,8 +43,10 @@ class Hardmax(RowProgram):
             "claim": jnp.where(x != x, _NAN_CLAIM, jnp.where(x >= tile["max"], _claim(tile), 0))
         }
 
-    def rebase(self, sums: Tile, gap: Array, overtaken: Array) -> Tile:
-        return {"claim": jnp.where(overtaken & (sums["claim"] != _NAN_CLAIM), 0, sums["claim"])}
+    def rebase(self, sums: Tile, shift: Shift) -> Tile:
+        return {
+            "claim": jnp.where(shift.overtaken & (sums["claim"] != _NAN_CLAIM), 0, sums["claim"])
+        }
 
     def finish(self, row: Tile, state: Tile) -> Tile:
         claim = state["claim"]
@@ -52,4 +55,4 @@ class Hardmax(RowProgram):
 
     def emit(self, tile: Tile) -> Tile:
         others = jnp.where(tile["claim"] == _NAN_CLAIM, jnp.nan, jnp.zeros_like(tile["max"]))
-        return {"y": masked(jnp.where(_claim(tile) == tile["claim"], 1.0, others), tile, 0.0)}
+        return {"one_hot": masked(jnp.where(_claim(tile) == tile["claim"], 1.0, others), tile, 0.0)}

@@ -1,17 +1,21 @@
-"""From raw logits to gaps below the row's maximum: soft cap, mask and temperature.
+"""From raw logits to gaps below the row's maximum: mask, soft cap and temperature.
 
-The maximum is kept in capped units, before the temperature, so that `x - max` is exact for close
-values. A row's normaliser is kept as `rest`: the sum of `exp(gap)` less the maximum's own 1.
+The maximum is kept in units before the temperature, so that `x - max` is exact for close values.
+A row's normaliser is kept as `rest`: the sum of `exp(gap)` less the maximum's own 1.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxact_kernels.maths.program import Tile, scaled
+from jaxact_kernels.maths.operands import Tile
+from jaxact_kernels.maths.precision import at_least
 
+# Its exponential is 0 even in float64, and a product with it cannot overflow.
+VANISHING_GAP = -1000.0
 # Below this `rest`, one class is the winner, and every other has a gap under log(0.5) = -0.69.
 _CONFIDENT_REST = 0.5
 # Halfway, so that a logit which rounds differently in two passes is still recognised.
@@ -20,11 +24,17 @@ _WINNER_GAP = -0.35
 
 def capped(x: Array, tile: Tile) -> Array:
     """`cap * tanh(x / cap)`. Infinities stay: `-inf` is no class and `+inf` is an overflow."""
-    if "cap" not in tile:
+    if "soft_cap" not in tile:
         return x
-    finite = jnp.abs(x) < jnp.inf
-    ratio = jnp.where(finite, x, 0.0) * (1.0 / tile["cap"])
-    return jnp.where(finite, tile["cap"] * jnp.tanh(ratio), x)
+    ratio = cap_ratio(x, tile)
+    # Under a huge cap the ratio underflows, and tanh would not have bent it anyway.
+    is_bent = jnp.abs(ratio) > float(jnp.finfo(x.dtype).eps)
+    return jnp.where(is_bent, tile["soft_cap"] * jnp.tanh(ratio), x)
+
+
+def cap_ratio(x: Array, tile: Tile) -> Array:
+    """`x / cap`, or 0 where `x` is not finite."""
+    return jnp.where(jnp.abs(x) < jnp.inf, x, 0.0) * (1.0 / tile["soft_cap"])
 
 
 def tanh_slope(x: Array) -> Array:
@@ -33,17 +43,22 @@ def tanh_slope(x: Array) -> Array:
     return 4.0 * e / ((1.0 + e) * (1.0 + e))
 
 
+def scaled(value: Array, tile: Tile) -> Array:
+    """`value` over the temperature."""
+    return value * tile["inverse_temperature"] if "inverse_temperature" in tile else value
+
+
 def masked(value: Array, tile: Tile, otherwise: float) -> Array:
     """`value`, or `otherwise` in masked classes and in rows that are not kept."""
-    for name in ("where", "keep"):
+    for name in ("where", "kept"):
         if name in tile:
             value = jnp.where(tile[name], value, otherwise)
     return value
 
 
 def logits(tile: Tile) -> Array:
-    """The capped logits, `-inf` where masked."""
-    return masked(capped(tile["x"], tile), tile, -jnp.inf)
+    """The logits before any cap, `-inf` where masked."""
+    return masked(tile["x"], tile, -jnp.inf)
 
 
 def is_empty(rest: Array) -> Array:
@@ -70,23 +85,38 @@ class Classes(NamedTuple):
 
     live: Array  # neither masked nor -inf
     winner: Array
-    gap: Array  # (logit - max) / temperature; a constant 0 for the winner and where not live
+    distance: Array  # capped logit - max; a constant 0 for the winner and where not live
+    gap: Array  # distance / temperature
     exp: Array  # exp(gap), and 0 where not live
 
 
-def locate(tile: Tile, prefix: str = "", exp: Callable[[Array], Array] = jnp.exp) -> Classes:
+def locate(tile: Tile, exp: Callable[[Array], Array] = jnp.exp) -> Classes:
     """The classes of `tile["x"]` against "max" and "rest", safe to differentiate to any order.
 
     The derivative of "max" is the winner's own. Its gap is then constant, and saying so keeps
     two large terms that would cancel out of every derivative.
     """
-    x, peak = masked(tile[prefix + "x"], tile, -jnp.inf), tile[prefix + "max"]
+    x, peak = logits(tile), tile["max"]
     live = x != -jnp.inf
     # The select also stops a caller's multiply from fusing with this subtraction.
-    gap = scaled(jnp.where(live, capped(x, tile), peak) - peak, tile)
-    winner = live & is_winner(gap, tile[prefix + "rest"])
-    gap = jnp.where(winner, 0.0, gap)
-    return Classes(live, winner, gap, jnp.where(live, exp(gap), 0.0))
+    distance = jnp.where(live, capped(x, tile), peak) - peak
+    if "soft_cap" in tile:
+        # This tanh may round differently from the one behind "max", and a low temperature would
+        # magnify that. The correction leaves the derivatives alone.
+        is_off = (x == tile["uncapped_max"]) | (distance > 0.0)
+        distance = distance - _as_constant(jnp.where(is_off, distance, 0.0))
+    gap = scaled(distance, tile)
+    winner = live & is_winner(gap, tile["rest"])
+    distance, gap = jnp.where(winner, 0.0, distance), jnp.where(winner, 0.0, gap)
+    # The floor keeps an overflowed gap's tangent from meeting the exponential's 0.
+    e = exp(at_least(gap, VANISHING_GAP) if "inverse_temperature" in tile else gap)
+    return Classes(live, winner, distance, gap, jnp.where(live, e, 0.0))
+
+
+def _as_constant(value: Array) -> Array:
+    """`stop_gradient` by way of the bits, since Mosaic GPU does not lower that (to JAX 0.12.2)."""
+    bits = jax.lax.bitcast_convert_type(value, f"int{8 * value.dtype.itemsize}")
+    return jax.lax.bitcast_convert_type(bits, value.dtype)
 
 
 def probabilities(tile: Tile, classes: Classes | None = None) -> Array:

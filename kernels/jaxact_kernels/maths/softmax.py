@@ -5,8 +5,9 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from jaxact_kernels.maths.logits import is_empty, locate, logits, masked, nonempty
-from jaxact_kernels.maths.program import RowProgram, Tile, scaled
+from jaxact_kernels.maths.logits import is_empty, locate, logits, masked, nonempty, scaled
+from jaxact_kernels.maths.operands import Tile
+from jaxact_kernels.maths.program import RowProgram, Shift
 from jaxact_kernels.maths.series import log1p
 from jaxact_kernels.maths.statistics import Statistics
 
@@ -38,8 +39,8 @@ class Softmax(RowProgram):
     def terms(self, tile: Tile) -> Tile:
         return {"total": self.exp(_gap(tile)) + _NEGLIGIBLE}
 
-    def rebase(self, sums: Tile, gap: Array, overtaken: Array) -> Tile:
-        return {"total": sums["total"] * jnp.exp(gap)}
+    def rebase(self, sums: Tile, shift: Shift) -> Tile:
+        return {"total": sums["total"] * jnp.exp(shift.gap)}
 
     def emit(self, tile: Tile) -> Tile:
         e, total = self.exp(_gap(tile)), tile["total"]
@@ -48,9 +49,10 @@ class Softmax(RowProgram):
 
 @dataclasses.dataclass(frozen=True)
 class SoftmaxGradient(RowProgram):
-    """`dx = y * (g - sum(y * g))`, with `g` measured from the winner's so that nothing cancels.
+    """`dx = y * (g - sum(y * g))` for the cotangent `g`.
 
-    A class with `y == 0` is left out, which covers masks without reading them.
+    `g` is measured from the winner's, so that nothing cancels. A class with `y == 0` is left out,
+    which covers masks without reading them.
     """
 
     def class_outputs(self) -> dict[str, str]:
@@ -58,7 +60,7 @@ class SoftmaxGradient(RowProgram):
 
     def terms(self, tile: Tile) -> Tile:
         y = tile["y"]
-        g, winner = jnp.where(y == 0.0, 0.0, tile["g"]), y > _WINNER_PROBABILITY
+        g, winner = jnp.where(y == 0.0, 0.0, tile["y_cotangent"]), y > _WINNER_PROBABILITY
         others = jnp.where(winner, 0.0, y)
         return {"others": others, "others_g": others * g, "winner_g": jnp.where(winner, g, 0.0)}
 
@@ -70,24 +72,29 @@ class SoftmaxGradient(RowProgram):
 
     def emit(self, tile: Tile) -> Tile:
         y = tile["y"]
-        settled = (y == 0.0) | (y > _WINNER_PROBABILITY)
-        centred = jnp.where(settled, 0.0, tile["g"] - tile["winner_g"]) - tile["mean"]
+        is_other = (y != 0.0) & ~(y > _WINNER_PROBABILITY)
+        centred = jnp.where(is_other, tile["y_cotangent"] - tile["winner_g"], 0.0) - tile["mean"]
         return {"dx": jnp.where(y == 0.0, 0.0, scaled(y * centred, tile))}
+
+
+def log_probabilities(tile: Tile, gap: Array) -> Array:
+    """`gap - log_total`, and `-inf` where masked."""
+    return masked(gap - tile["log_total"], tile, -jnp.inf)
 
 
 @dataclasses.dataclass(frozen=True)
 class LogSoftmax(Statistics):
-    """`y = gap - log1p(rest)`, and the statistics for the backward pass."""
+    """The log-probabilities, and the statistics for the backward pass."""
 
     def class_outputs(self) -> dict[str, str]:
-        return {"y": "x"}
+        return {"log_y": "x"}
 
     def finish(self, row: Tile, state: Tile) -> Tile:
         values = super().finish(row, state)
         return values | {"log_total": log1p(nonempty(values["rest"]))}
 
     def emit(self, tile: Tile) -> Tile:
-        return {"y": masked(_gap(tile) - tile["log_total"], tile, -jnp.inf)}
+        return {"log_y": log_probabilities(tile, _gap(tile))}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,18 +105,18 @@ class LogSoftmaxGradient(RowProgram):
         return {"dx": "x"}
 
     def terms(self, tile: Tile) -> Tile:
-        g, winner = masked(tile["g"], tile, 0.0), locate(tile, exp=self.exp).winner
+        g, winner = masked(tile["y_cotangent"], tile, 0.0), locate(tile, self.exp).winner
         return {"winner_g": jnp.where(winner, g, 0.0), "others_g": jnp.where(winner, 0.0, g)}
 
     def finish(self, row: Tile, state: Tile) -> Tile:
         rest, winner_g, others_g = nonempty(row["rest"]), state["winner_g"], state["others_g"]
         return {
-            "exp_factor": (winner_g + others_g) / (1.0 + rest),
+            "g_over_total": (winner_g + others_g) / (1.0 + rest),
             "winner_dx": (winner_g * rest - others_g) / (1.0 + rest),
         }
 
     def emit(self, tile: Tile) -> Tile:
-        classes = locate(tile, exp=self.exp)
-        others_dx = masked(tile["g"], tile, 0.0) - classes.exp * tile["exp_factor"]
+        classes = locate(tile, self.exp)
+        others_dx = masked(tile["y_cotangent"], tile, 0.0) - classes.exp * tile["g_over_total"]
         dx = scaled(jnp.where(classes.winner, tile["winner_dx"], others_dx), tile)
         return {"dx": masked(jnp.where(is_empty(tile["rest"]), 0.0, dx), tile, 0.0)}

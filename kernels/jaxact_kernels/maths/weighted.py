@@ -7,8 +7,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxact_kernels.maths.logits import masked
-from jaxact_kernels.maths.program import RowProgram, Tile
+from jaxact_kernels.maths.logits import logits, masked
+from jaxact_kernels.maths.operands import Tile
+from jaxact_kernels.maths.program import RowProgram, Shift
 from jaxact_kernels.maths.statistics import Statistics
 
 
@@ -34,7 +35,9 @@ def _factor(tile: Tile) -> _Factored:
 def _term(tile: Tile, factored: _Factored) -> Array:
     finite = factored.live & (tile["x"] != jnp.inf)
     gap = jnp.where(finite, tile["x"], 0.0) - jnp.where(finite, tile["max"], 0.0)
-    return jnp.where(factored.live, factored.weight * jnp.exp(gap + factored.offset), 0.0)
+    # An infinite term stays one, so that two of opposite signs make the sum NaN.
+    size = jnp.where(finite | ~factored.live, jnp.exp(gap + factored.offset), jnp.inf)
+    return jnp.where(factored.live, factored.weight * size, 0.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,35 +65,52 @@ class WeightedSum(RowProgram):
             "ties": top.astype(term.dtype),
         }
 
-    def rebase(self, sums: Tile, gap: Array, overtaken: Array) -> Tile:
-        ties = jnp.where(overtaken, 0.0, sums["ties"])
-        return Statistics().rebase(sums, gap, overtaken) | {"ties": ties}
+    def rebase(self, sums: Tile, shift: Shift) -> Tile:
+        ties = jnp.where(shift.overtaken, 0.0, sums["ties"])
+        return Statistics().rebase(sums, shift) | {"ties": ties}
 
 
 @dataclasses.dataclass(frozen=True)
 class WeightedSumGradient(RowProgram):
-    """The gradient of `WeightedSum` in "x" or in "b". A lone top class moves the maximum."""
+    """The gradient of `WeightedSum` in "x".
 
-    operand: str
+    The maximum moves with a lone top class that holds most of the sum, and is otherwise constant.
+    """
 
     reduces = False
 
     def class_outputs(self) -> dict[str, str]:
-        return {"gradient": "x" if self.operand == "x" else "max"}
+        return {"dx": "x"}
 
     def emit(self, tile: Tile) -> Tile:
         factored = _factor(tile)
         top = factored.level >= tile["max"]
-        winner = top & (tile["ties"] == 1.0)
-        g = jnp.where(top, tile["g_top"], tile["g_below"])
-        if self.operand == "x":
-            winner_dx = tile["g_max"] - tile["g_below"] * tile["below"]
-            dx = jnp.where(winner, winner_dx, g * _term(tile, factored))
-            return {"gradient": jnp.where(factored.live, dx, 0.0)}
+        dominates = (tile["ties"] == 1.0) & (jnp.abs(tile["below"]) < 0.5 * jnp.abs(tile["top"]))
+        winner_dx = tile["max_cotangent"] - tile["below_cotangent"] * tile["below"]
+        dx = jnp.where(top & dominates, winner_dx, _cotangent(tile, top) * _term(tile, factored))
+        return {"dx": jnp.where(factored.live, dx, 0.0)}
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightGradient(RowProgram):
+    """The gradient of `WeightedSum` in "b"."""
+
+    reduces = False
+
+    def class_outputs(self) -> dict[str, str]:
+        return {"db": "max"}
+
+    def emit(self, tile: Tile) -> Tile:
+        factored = _factor(tile)
         # A zero weight has a gradient too, unless its class is masked or its logit is not finite.
-        x = masked(tile["x"], tile, -jnp.inf)
+        x = logits(tile)
         counted = factored.live | (jnp.abs(x) < jnp.inf)
         gap = jnp.where(counted, x, 0.0) - jnp.where(counted, tile["max"], 0.0)
-        # In halves, and finite, so that a small or zero cotangent can still tame it.
+        # exp(gap) may overflow where its product with the cotangent does not, so it goes in halves.
         half = jnp.exp(jnp.minimum(0.5 * gap, math.log(jnp.finfo(x.dtype).max) - 1.0))
-        return {"gradient": jnp.where(counted, g * half * half, 0.0)}
+        cotangent = _cotangent(tile, factored.level >= tile["max"])
+        return {"db": jnp.where(counted, cotangent * half * half, 0.0)}
+
+
+def _cotangent(tile: Tile, is_top: Array) -> Array:
+    return jnp.where(is_top, tile["top_cotangent"], tile["below_cotangent"])

@@ -8,12 +8,20 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxact_kernels.launch import Rows, as_loaded, as_stored, launch, output_type
-from jaxact_kernels.maths.program import RowProgram, Tile, absorb, empty_state
+from jaxact_kernels.launch import (
+    Launch,
+    Refs,
+    Rows,
+    as_loaded,
+    as_stored,
+    output_type,
+    run_launches,
+)
+from jaxact_kernels.maths.online import absorb
+from jaxact_kernels.maths.operands import Tile
+from jaxact_kernels.maths.program import RowProgram
 from jaxact_kernels.tpu.plan import Plan, make_plan
 from jaxact_kernels.tuning import Tuning
-
-Refs = dict[str, Any]
 
 _INTERPRETED_VMEM = 16 << 20  # the smallest generation's
 
@@ -23,7 +31,7 @@ def run(program: RowProgram, rows: Rows, tuning: Tuning, interpret: bool) -> Til
     vmem = _INTERPRETED_VMEM if interpret else pltpu.get_tpu_info().vmem_capacity_bytes
     plan = make_plan(program, rows, tuning, vmem)
     kernel = functools.partial(_launch, plan, interpret)
-    return launch(kernel, program, rows, one_launch=plan.block_width == rows.width)
+    return run_launches(kernel, program, rows, one_launch=plan.block_width == rows.width)
 
 
 def _loadable(dtype: jnp.dtype) -> jnp.dtype:
@@ -31,19 +39,9 @@ def _loadable(dtype: jnp.dtype) -> jnp.dtype:
     return jnp.dtype(jnp.float32) if dtype == jnp.float16 else dtype
 
 
-def _launch(
-    plan: Plan,
-    interpret: bool,
-    program: RowProgram,
-    rows: Rows,
-    per_row: Tile,
-    *,
-    reduce: bool,
-    emit: bool,
-) -> tuple[Tile, Tile]:
-    operands = rows.per_class | per_row
-    dtypes = {name: operands[like].dtype for name, like in program.class_outputs().items() if emit}
-    empty = empty_state(program, operands) if reduce else {}
+def _launch(plan: Plan, interpret: bool, launch: Launch) -> tuple[Tile, Tile]:
+    program, rows, per_row, empty, dtypes = launch
+    operands = launch.operands
     *outer, last = rows.groups
     grid = (*outer, pl.cdiv(last, plan.block_rows), pl.cdiv(rows.width, plan.block_width))
 
@@ -67,7 +65,7 @@ def _launch(
         },
     )
     state, emitted = pl.pallas_call(
-        functools.partial(_block, program, rows, plan, empty, operands),
+        functools.partial(_block, launch, plan),
         out_shape=outputs,
         grid=grid,
         in_specs=[{name: block(value) for name, value in inputs.items()}],
@@ -82,16 +80,13 @@ def _launch(
     return state, {name: value.astype(dtypes[name]) for name, value in emitted.items()}
 
 
-def _block(
-    program: RowProgram,
-    rows: Rows,
-    plan: Plan,
-    empty: dict[str, float],
-    operands: Tile,
-    inputs: Refs,
-    states: Refs,
-    outputs: Refs,
-) -> None:
+def _block(launch: Launch, plan: Plan, inputs: Refs, states: Refs, outputs: Refs) -> None:
+    program, rows, empty, operands = (
+        launch.program,
+        launch.rows,
+        launch.empty_state,
+        launch.operands,
+    )
     shape, step = (plan.block_rows, plan.block_width), pl.program_id(len(rows.groups))
     loaded = {name: ref[...] for name, ref in inputs.items()}
     # Masks are spread while they are still integers: Mosaic is weak at broadcasting bools.

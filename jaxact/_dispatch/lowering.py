@@ -1,0 +1,73 @@
+"""The lowering rule: only here are the platform, the chip and the partitioning known."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.core import ShapedArray
+from jax.interpreters import mlir
+
+from jaxact._dispatch.operation import Operation
+from jaxact._dispatch.routes import Choice, Route, Target, choose
+from jaxact_kernels import backends, interpreter
+from jaxact_kernels.tuning import tuning
+from jaxact_kernels.xla.partitioning import is_auto_partitioned
+
+# Set by `explain`. It is told of each choice, and names a call that stands in for the operation.
+Observer = Callable[[Operation, Sequence[ShapedArray], Choice], str]
+observer = contextvars.ContextVar[Observer | None]("observer", default=None)
+
+
+def lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, operation: Operation) -> Any:
+    operands: Sequence[Any] = ctx.avals_in
+    results: Sequence[Any] = ctx.avals_out
+    target = _target(platform, ctx)
+    choice = choose(operation, operands, target)
+    if observe := observer.get():
+        return jax.ffi.ffi_lowering(observe(operation, operands, choice))(ctx, *values)
+    if choice.route is Route.XLA:
+        return mlir.lower_fun(operation.formula)(ctx, *values)
+
+    run: Callable[..., list[Array]] = functools.partial(_run, operation, choice.route, target)
+    mesh = results[0].sharding.mesh
+    if free_axes := set(mesh.axis_names) - set(mesh.manual_axes):
+        run = jax.shard_map(
+            run,
+            mesh=mesh,
+            in_specs=tuple(operand.sharding.spec for operand in operands),
+            out_specs=[result.sharding.spec for result in results],
+            axis_names=free_axes,
+            check_vma=False,
+        )
+    return mlir.lower_fun(run)(ctx, *values)
+
+
+def _target(platform: str, ctx: mlir.LoweringRuleContext) -> Target:
+    backend, exported = (
+        ctx.module_context.backend,
+        ctx.module_context.lowering_parameters.for_export,
+    )
+    capability = None
+    if platform == "cuda" and not exported and backend and backend.platform != "cpu":
+        capability = backend.devices()[0].compute_capability
+    return Target(platform, capability, is_auto_partitioned(ctx), exported)
+
+
+def _run(operation: Operation, route: Route, target: Target, *arguments: Array) -> list[Array]:
+    assert route.backend is not None
+    job = backends.Job(route.backend, operation.program, operation.call.axes, tuning.get())
+    operands = dict(zip(operation.names, arguments, strict=True))
+    if route.is_interpreted:
+        # The interpreters' effects cannot pass through a lowering rule, but a callback can.
+        types = operation.types(operation.outputs, [jax.typeof(each) for each in arguments])
+        shapes = {
+            slot.name: jax.ShapeDtypeStruct(each.shape, each.dtype)
+            for slot, each in zip(operation.outputs, types, strict=True)
+        }
+        outputs = jax.pure_callback(lambda arrays: interpreter.run(job, arrays), shapes, operands)
+    else:
+        outputs = backends.run(job, operands, target.capability)
+    return [outputs[slot.name] for slot in operation.outputs]

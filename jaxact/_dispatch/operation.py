@@ -1,0 +1,102 @@
+"""A row operation as the parameter of a primitive: its signature, and its plain formula."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+from jax.interpreters import ad
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxact._dispatch.call import Call
+from jaxact_kernels.maths.precision import narrow
+from jaxact_kernels.maths.program import RowProgram
+from jaxact_kernels.xla import kernel as xla
+
+
+class Slot(NamedTuple):
+    """An output, or a linear operand. Neither is ever left broadcast."""
+
+    name: str
+    per_class: bool
+    dtype: jnp.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """`program` on the operands `fixed` and then `linear`; or its transpose in the latter."""
+
+    program: RowProgram
+    call: Call
+    fixed: tuple[str, ...]
+    linear: tuple[Slot, ...]
+    results: tuple[Slot, ...]
+    transposed: bool = False
+
+    @property
+    def is_backward(self) -> bool:
+        return bool(self.linear) and not self.transposed
+
+    @property
+    def name(self) -> str:
+        suffix = " tangent" if self.transposed else " backward" if self.is_backward else ""
+        return self.call.function.name + suffix
+
+    @property
+    def inputs(self) -> tuple[Slot, ...]:
+        return self.results if self.transposed else self.linear
+
+    @property
+    def outputs(self) -> tuple[Slot, ...]:
+        return self.linear if self.transposed else self.results
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.fixed + tuple(slot.name for slot in self.inputs)
+
+    def transpose(self) -> "Operation":
+        return dataclasses.replace(self, transposed=not self.transposed)
+
+    def types(self, slots: Sequence[Slot], operands: Sequence[ShapedArray]) -> list[ShapedArray]:
+        """The type of each slot beside these operands."""
+        shape = jnp.broadcast_shapes(*(operand.shape for operand in operands))
+        shardings = [operand.sharding for operand in operands]
+        mesh = max((sharding.mesh for sharding in shardings), key=lambda mesh: not mesh.empty)
+        entries = zip(*(sharding.spec for sharding in shardings), strict=True)
+        spec = PartitionSpec(*(next(filter(None, entry), None) for entry in entries))
+        return [
+            operands[0].update(
+                shape=shape if slot.per_class else self.call.row_shape(shape),
+                dtype=slot.dtype,
+                weak_type=False,
+                sharding=NamedSharding(mesh, spec),
+            )
+            for slot in slots
+        ]
+
+    def formula(self, *arguments: Array) -> list[Array]:
+        """The outputs in plain JAX operations, which ordinary autodiff can go through."""
+        types = self.types(self.outputs, [jax.typeof(argument) for argument in arguments])
+        if self.transposed:
+            fixed, cotangents = arguments[: len(self.fixed)], arguments[len(self.fixed) :]
+            zeros = [ad.instantiate_zeros(ad.Zero(each)) for each in types]
+            _, pullback = jax.vjp(lambda *linear: self.transpose().formula(*fixed, *linear), *zeros)
+            return list(pullback(list(cotangents)))
+        values = xla.run(
+            self.program, dict(zip(self.names, arguments, strict=True)), self.call.axes
+        )
+        rounded = jnp.astype if self.linear else narrow
+        return [
+            broadcast_like(rounded(values[slot.name], slot.dtype), each)
+            for slot, each in zip(self.outputs, types, strict=True)
+        ]
+
+
+def broadcast_like(value: Array, like: ShapedArray) -> Array:
+    """`value` broadcast to the shape and sharding of `like`."""
+    if any(like.sharding.spec):
+        return jax.reshard(jnp.broadcast_to(value, like.shape), like.sharding)
+    return jnp.broadcast_to(value, like.shape)

@@ -1,0 +1,1 @@
+"""The public functions: each with its signature, its formula and its backward pass."""

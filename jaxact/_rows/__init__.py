@@ -1,0 +1,1 @@
+"""What the functions share: row statistics, labels, derivative rules, sharding and chunks."""

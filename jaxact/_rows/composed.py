@@ -1,0 +1,60 @@
+"""Formulas of normalised logits under ordinary autodiff.
+
+They serve where a backward pass cannot: across devices, and for the temperature's gradient.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxact._dispatch.call import Call
+from jaxact._rows.arithmetic import constant_where
+from jaxact._rows.linear_call import recomputed
+from jaxact._rows.records import Logits, RowStatistics, as_tile
+from jaxact._rows.statistics import local_statistics, log_total, statistics
+from jaxact_kernels.maths.logits import is_empty, locate, logits, scaled
+from jaxact_kernels.maths.operands import Tile
+from jaxact_kernels.maths.precision import widen, widen_as_rounded
+from jaxact_kernels.maths.softmax import log_probabilities
+
+
+def normalised(call: Call, logits: Logits, known: RowStatistics | None = None) -> Tile:
+    """The logits as a tile, with a differentiable "max", "rest" and "log_total"."""
+    values = statistics(call, logits, known=known)
+    return as_tile(logits, max=values.max, rest=values.rest, log_total=log_total(values))
+
+
+def from_normalised(formula: Callable[..., Array], call: Call, *all_logits: Logits) -> Array:
+    """`formula` of each set of logits, `normalised`. Its backward pass saves only those."""
+    known = [local_statistics(call, jax.lax.stop_gradient(each)) for each in all_logits]
+
+    @recomputed
+    def apply(all_logits: tuple[Logits, ...]) -> Array:
+        # Widened here, so that the gradients through both paths add up before they are rounded.
+        pairs = zip(jax.tree.map(widen_as_rounded, all_logits), known, strict=True)
+        return formula(*(normalised(call, *pair) for pair in pairs))
+
+    return apply(all_logits)
+
+
+def temperature_gradient(
+    formula: Callable[..., Array], call: Call, cotangent: Array, *all_logits: Logits
+) -> Array:
+    """The gradient of `from_normalised` in the inverse temperature, which all the logits share."""
+
+    def at(inverse_temperature: Array) -> Array:
+        moved = (each._replace(inverse_temperature=inverse_temperature) for each in all_logits)
+        return from_normalised(formula, call, *moved)
+
+    return jax.vjp(at, all_logits[0].inverse_temperature)[1](widen(cotangent))[0]
+
+
+def log_softmax_of(tile: Tile) -> Array:
+    """The log-probabilities of a `normalised` tile, safe to differentiate to any order."""
+    classes = locate(tile)
+    # At -inf the derivative in the logits is still defined, but not that in the temperature.
+    impossible = scaled(logits(tile) - tile["max"], jax.lax.stop_gradient(tile))
+    log_y = log_probabilities(tile, jnp.where(classes.live, classes.gap, impossible))
+    return constant_where(is_empty(tile["rest"]), log_y)

@@ -1,0 +1,46 @@
+"""The dtype that the maths works in, and the ways into it and out of it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+
+def working_dtype(dtype: DTypeLike) -> jnp.dtype:
+    """The dtype to compute in: float32 for every narrower float."""
+    return jnp.dtype(dtype if jnp.dtype(dtype).itemsize > 4 else jnp.float32)
+
+
+def widen(x: Array) -> Array:
+    """Floats in their working dtype, anything else unchanged."""
+    return x.astype(working_dtype(x.dtype)) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+def widen_as_rounded(x: Array) -> Array:
+    """`widen` for XLA, which may skip the caller's rounding to 16 bits for just some readers.
+
+    One pass would then see logits that differ from those whose maximum another pass took. XLA
+    allows itself this excess precision in every supported version (JAX 0.10.2 to 0.12.2).
+    """
+    wide = widen(x)
+    if wide.dtype == x.dtype:
+        return wide
+    return jax.lax.reduce_precision(wide, 8, jnp.finfo(x.dtype).nmant)
+
+
+def narrow(x: Array, dtype: DTypeLike) -> Array:
+    """`x` rounded to `dtype`, saturating if that has no infinity."""
+    if not np.isinf(np.array(np.inf).astype(dtype)):
+        x = jnp.clip(x, float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max))
+    return x.astype(dtype)
+
+
+def lowest(x: Array) -> float:
+    """The least finite value. As the maximum of an empty row it keeps `-inf - max` from NaN."""
+    return float(jnp.finfo(x.dtype).min)
+
+
+def at_least(x: Array, floor: float) -> Array:
+    """`jnp.maximum`, but with the whole derivative at the floor, where masked logits often lie."""
+    return jnp.where(x < floor, floor, x)

@@ -1,0 +1,99 @@
+"""Two elementwise steps that XLA's CPU compiler needs spelled in its own way.
+
+Each workaround was timed on JAX 0.12.2, and is harmless from 0.10.2 on.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from jaxact_kernels.maths.series import EXP_COEFFICIENTS, LN2_HIGH, LN2_LOW, polynomial
+from jaxact_kernels.xla.partitioning import is_auto_partitioned
+
+_LOG2_E = 1.4426950408889634
+_ROUNDER = 1.5 * 2**23  # adding it leaves a float32's integer part in the low bits
+_ROUNDER_BITS = 0x4B400000
+# Under this many elements the plain spelling is as fast, and compiles sooner.
+_LEAST_ELEMENTS = 2**12
+_SHORT_ROW = 16
+
+
+def exp_of_nonpositive(x: Array, for_backward: bool = False) -> Array:
+    """`exp(x)` for `x <= 0`, to about 1 ULP. Subnormal results may be 0.
+
+    The CPU's own `exp` is slower, and XLA stores its result for a second reader. A backward pass
+    says `for_backward`, since computing it again costs less than that.
+    """
+    if x.dtype != jnp.float32:
+        return jnp.exp(x)
+    return _outside_pallas(functools.partial(_exp_p.bind, for_backward=for_backward), jnp.exp, x)
+
+
+def _outside_pallas(
+    bind: Callable[[Array], Array], plain: Callable[[Array], Array], x: Array
+) -> Array:
+    """A caller's own Pallas kernel cannot lower these primitives."""
+    return jax.lax.platform_dependent(x, default=bind, mosaic=plain)
+
+
+def _exp_on_cpu(x: Array, for_backward: bool) -> Array:
+    if jax.export.is_symbolic_dim(x.size) or x.size < _LEAST_ELEMENTS:
+        return jnp.exp(x)
+    # Both floors give 0. They differ so that XLA cannot merge the two passes' exponentials.
+    floor = -88.25 if for_backward else -88.0
+    x = jnp.where(x < floor, floor, x)
+    exponent = jax.lax.bitcast_convert_type(x * _LOG2_E + _ROUNDER, jnp.int32) - _ROUNDER_BITS
+    whole = exponent.astype(jnp.float32)
+    r = (x - whole * LN2_HIGH) - whole * LN2_LOW
+    power_of_two = jax.lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
+    return polynomial(r, EXP_COEFFICIENTS) * power_of_two
+
+
+def in_one_loop(x: Array) -> Array:
+    """`x`. On the CPU, the arithmetic that leads to it becomes one vectorised loop."""
+    return _outside_pallas(_in_one_loop_p.bind, lambda x: x, x)
+
+
+def _lower_in_one_loop(ctx: mlir.LoweringRuleContext, value: Any) -> Any:
+    kind: Any = ctx.avals_in[0]
+    is_whole = not (any(kind.sharding.spec) or is_auto_partitioned(ctx))
+    is_large = not jax.export.is_symbolic_dim(kind.size) and kind.size >= _LEAST_ELEMENTS
+
+    def spelled(x: Array) -> Array:
+        # XLA's vector library takes no select, so it stops at this one. Otherwise it takes over
+        # the arithmetic on either side, and has the operands written to memory.
+        x = jnp.where(x != x, jnp.nan, x)
+        if is_whole and is_large and x.ndim > 1 and x.shape[-1] < _SHORT_ROW:
+            # LLVM vectorises only the innermost loop, so short rows run as one flat array.
+            return jax.lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
+        return x
+
+    return mlir.lower_fun(spelled, multiple_results=False)(ctx, value)
+
+
+def _primitive(name: str, elsewhere: Callable[..., Array], cpu_rule: Any) -> Primitive:
+    primitive = Primitive(name)
+    primitive.def_abstract_eval(lambda x, **_: x)
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    batching.defvectorized(primitive)
+    mlir.register_lowering(primitive, mlir.lower_fun(elsewhere, multiple_results=False))
+    mlir.register_lowering(primitive, cpu_rule, platform="cpu")
+    return primitive
+
+
+_exp_p = _primitive(
+    "jaxact_exp",
+    lambda x, for_backward: jnp.exp(x),
+    mlir.lower_fun(_exp_on_cpu, multiple_results=False),
+)
+_in_one_loop_p = _primitive("jaxact_in_one_loop", lambda x: x, _lower_in_one_loop)
+ad.defjvp(
+    _exp_p, lambda tangent, x, for_backward: tangent * _exp_p.bind(x, for_backward=for_backward)
+)
+ad.deflinear2(_in_one_loop_p, lambda cotangent, _: [_in_one_loop_p.bind(cotangent)])
