@@ -17,6 +17,7 @@ from jaxact._dispatch.operation import Operation, Slot, broadcast_like
 from jaxact_kernels.maths.operands import CLASS_OPERANDS, Tile, check_declared, main_operand
 from jaxact_kernels.maths.precision import widen, working_dtype
 from jaxact_kernels.maths.program import RowProgram
+from jaxact_kernels.xla.inside_pallas import plain_inside_pallas
 
 Tree = TypeVar("Tree")
 _STATISTICS = {"max", "uncapped_max", "rest", "mean_gap"}
@@ -41,11 +42,11 @@ def row_operation(program: RowProgram, call: Call, fixed: Tile, linear: Tile | N
     if linear:
         outputs = _bind(operation, arguments)
     else:
-        # A caller's own Pallas kernel cannot lower this primitive, nor `widen_as_rounded`.
-        outputs = jax.lax.platform_dependent(
+        # Widened first, since Pallas has no `reduce_precision` for the formula to widen with.
+        outputs = plain_inside_pallas(
+            functools.partial(_bind, operation),
+            lambda arguments: operation.formula(*map(widen, arguments)),
             arguments,
-            default=functools.partial(_bind, operation),
-            mosaic=lambda arguments: operation.formula(*map(widen, arguments)),
         )
     return {slot.name: output for slot, output in zip(results, outputs, strict=True)}
 
@@ -138,7 +139,7 @@ def _tangents_for_many_labels(operation: Operation, arguments: Sequence[Array]) 
     held = (label >= 0) & (label < width)
 
     def at_label(value: Array) -> Array:
-        if value.shape[axis] == 1:
+        if value.shape[axis] <= 1:
             return value
         return jnp.take_along_axis(value, jnp.where(held, label, 0), axis)
 

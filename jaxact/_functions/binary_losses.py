@@ -15,8 +15,8 @@ from jaxact._rows.arithmetic import apply_weight
 from jaxact._rows.derivatives import Backward, differentiable
 from jaxact._rows.sharding import on_shards
 from jaxact_kernels.maths.precision import widen, working_dtype
-from jaxact_kernels.maths.series import exp_remainder, log1p_small
-from jaxact_kernels.xla.cpu_elementwise import exp_of_nonpositive, in_one_loop
+from jaxact_kernels.maths.series import exp_remainder
+from jaxact_kernels.xla.cpu_elementwise import exp_of_nonpositive, in_one_loop, log1p_of_fraction
 
 
 def sigmoid_binary_cross_entropy(
@@ -98,7 +98,7 @@ class _Pair:
         return jnp.where(self.positive, value, -value)
 
     def cross_entropy(self) -> Array:
-        return (self.right + self.wrong) * log1p_small(self.odds) + apply_weight(
+        return (self.right + self.wrong) * log1p_of_fraction(self.odds) + apply_weight(
             self.wrong, self.margin
         )
 

@@ -16,7 +16,7 @@ from jaxact._rows.derivatives import Backward, differentiable
 from jaxact._rows.sharding import on_shards
 from jaxact_kernels.maths.precision import narrow, widen
 from jaxact_kernels.maths.series import exp_remainder, log1p_small
-from jaxact_kernels.xla.cpu_elementwise import exp_of_nonpositive, in_one_loop
+from jaxact_kernels.xla.cpu_elementwise import exp_of_nonpositive, in_one_loop, log1p_of_fraction
 
 Elementwise = Callable[[Array], Array]
 ELEMENTWISE = Call(RowFunction("elementwise"), (), Request("xla", is_strict=True), ())
@@ -41,7 +41,7 @@ def _with_slope(
 
 
 def _softplus_value(x: Array) -> Array:
-    return jnp.maximum(x, 0.0) + log1p_small(exp_of_nonpositive(-jnp.abs(x)))
+    return jnp.maximum(x, 0.0) + log1p_of_fraction(exp_of_nonpositive(-jnp.abs(x)))
 
 
 def _sigmoid_value(x: Array, for_backward: bool = False) -> Array:

@@ -62,11 +62,7 @@ def softmax(
 def _softmax(
     settings: Settings, x: ArrayLike, where: ArrayLike | None, temperature: ArrayLike | None
 ) -> Array:
-    if is_complex(x):
-        return complex_softmax(jax.nn.softmax, _SOFTMAX, settings, x, where, temperature)
-    x = as_floats("x", x)
-    call, logits = as_logits(_SOFTMAX, settings, "x", x, where, temperature)
-    return narrow(on_shards(_softmax_on_shard, call, logits, per_class=True), x.dtype)
+    return _normalise(_SOFTMAX, _softmax_on_shard, jax.nn.softmax, settings, x, where, temperature)
 
 
 def _softmax_on_shard(call: Call, logits: Logits) -> Array:
@@ -113,11 +109,9 @@ def log_softmax(
 def _log_softmax(
     settings: Settings, x: ArrayLike, where: ArrayLike | None, temperature: ArrayLike | None
 ) -> Array:
-    if is_complex(x):
-        return complex_softmax(jax.nn.log_softmax, _LOG_SOFTMAX, settings, x, where, temperature)
-    x = as_floats("x", x)
-    call, logits = as_logits(_LOG_SOFTMAX, settings, "x", x, where, temperature)
-    return narrow(on_shards(_log_softmax_on_shard, call, logits, per_class=True), x.dtype)
+    return _normalise(
+        _LOG_SOFTMAX, _log_softmax_on_shard, jax.nn.log_softmax, settings, x, where, temperature
+    )
 
 
 def _log_softmax_on_shard(call: Call, logits: Logits) -> Array:
@@ -142,6 +136,22 @@ def _log_softmax_backward(call: Call, step: Backward[Logits, tuple[Array, RowSta
 
 
 _log_softmax_rule = differentiable(_log_softmax_forward, _log_softmax_backward)
+
+
+def _normalise(
+    function: RowFunction,
+    on_shard: Callable[[Call, Logits], Array],
+    peer: Callable[..., Array],
+    settings: Settings,
+    x: ArrayLike,
+    where: ArrayLike | None,
+    temperature: ArrayLike | None,
+) -> Array:
+    if is_complex(x):
+        return complex_softmax(peer, function, settings, x, where, temperature)
+    x = as_floats("x", x)
+    call, logits = as_logits(function, settings, "x", x, where, temperature)
+    return narrow(on_shards(on_shard, call, logits, per_class=True), x.dtype)
 
 
 def _gradients(

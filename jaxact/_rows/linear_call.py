@@ -71,6 +71,8 @@ def _batch(
 linear_call_p.def_abstract_eval(lambda *_, jaxpr, constants: [each.aval for each in jaxpr.outvars])
 linear_call_p.def_impl(_evaluate)
 mlir.register_lowering(linear_call_p, mlir.lower_fun(_evaluate))
+# Under JAX_CUSTOM_JVP3=1 the function holds operations that JAX must expand before it lowers.
+linear_call_p.to_lojax = _evaluate  # type: ignore[method-assign]
 ad.primitive_jvps[linear_call_p] = _jvp
 ad.primitive_transposes[linear_call_p] = _transpose
 batching.fancy_primitive_batchers[linear_call_p] = _batch

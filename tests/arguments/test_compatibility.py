@@ -11,6 +11,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, 
 from jax.sharding import PartitionSpec as P
 
 import jaxact
+from jaxact_kernels.xla import inside_pallas
 from support import assert_close, normal, uniform
 
 X, LABELS, WEIGHTS = normal(0, (4, 3)), jnp.array([0, 1, 2, 1]), normal(1, (3, 3))
@@ -63,6 +64,7 @@ def test_a_list_is_one_argument(function):
     assert [each.aval.shape for each in call.invars] == [(100,)]
 
 
+@pytest.mark.usefixtures("lenient")
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
 def test_an_integer_mask_beside_complex_input(name):
     z, function = X + 1j * normal(1, (4, 3)), getattr(jaxact, name)
@@ -150,6 +152,7 @@ def test_a_fresh_state_beside_a_sharded_one():
     assert_close(merged.logsumexp(), jaxact.logsumexp(X, -1))
 
 
+@pytest.mark.skipif(not inside_pallas.IS_SUPPORTED, reason="needs a later JAX")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
     "function",

@@ -20,6 +20,7 @@ from support import (
     assert_close,
     needs_gpu_kernels,
     normal,
+    on_cpu_only,
     run_python,
 )
 
@@ -57,6 +58,12 @@ def test_the_setting_reaches_a_function_that_is_already_compiled():
         assert routes(lambda x: jaxact.softmax(x, implementation="xla"), X) == ["xla"]
         assert routes(function, X.astype(jnp.float8_e5m2)) == ["xla"]
     assert routes(function, X) == ["xla"]
+
+
+@on_cpu_only
+def test_only_an_eager_call_takes_the_cpu_kernel_at_any_size():
+    assert routes(jaxact.softmax, X) == ["xla"]
+    assert routes(lambda: jaxact.softmax(X)) == ["llvm"]
 
 
 def test_the_environment_variable():

@@ -38,6 +38,8 @@ def test_values_and_slopes_within_their_ulp(name, dtype):
     true_value, true_slope = ELEMENTWISE[name](f64(x))
     limit, defined = 4 if dtype == "float32" else 1, ~np.isnan(true_value)
     assert ulp_error(value, true_value).max() <= limit
+    small = getattr(jaxact, name)(x[::97])  # spelled differently on a CPU
+    assert ulp_error(small, true_value[::97]).max() <= limit
     assert ulp_error(slope[defined], true_slope[defined]).max() <= limit
 
 

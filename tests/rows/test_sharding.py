@@ -161,6 +161,12 @@ def test_forward_mode_and_second_order_across_shards(name):
     assert_close(derivatives(mapped(name, mesh, "data", "model")), expected, ulps=512, noise=512)
 
 
+def test_hardmax_gives_a_tie_between_shards_to_the_first():
+    x = jnp.zeros((ROWS, WIDTH)).at[1, [100, 200]].set(1).at[2, 255].set(jnp.nan)
+    found = jaxact.hardmax(put(x, make_mesh(EXPLICIT), "data", "model"))
+    assert_close(found, jaxact.hardmax(x))
+
+
 def test_pmap_follows_the_convention_of_psum():
     x, labels = normal(0, (8, 3, 4)), integers(1, (3,), 32)
 

@@ -4,11 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.extend.core import jaxprs_in_params
 
 import jaxact
 import reference
-from jaxact._dispatch.primitive import row_operation_p
 from row_cases import CASES, bound, inputs
 from support import assert_close, cotangents_for, in_float64, integers, normal, quick_jit, uniform
 
@@ -167,13 +165,6 @@ def test_without_jit():
     assert_close(found, in_float64(jax.grad(lambda x: reference.log_softmax(x / 2)[0, 0]), x))
 
 
-def equations(jaxpr):
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations(inner)
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_saves_one_array_per_differentiable_input(name):
     shape = (7, 33)
@@ -202,9 +193,10 @@ def test_elementwise_functions_save_one_narrow_array(name):
 
 def test_vmap_leaves_a_shared_mask_small():
     mask = uniform(0, (6, 9)) > 0.5
-    traced = jax.make_jaxpr(jax.vmap(lambda x: jaxact.softmax(x, where=mask)))(normal(1, (4, 6, 9)))
-    (operation,) = [e for e in equations(traced.jaxpr) if e.primitive is row_operation_p]
-    assert [v.aval.size for v in operation.invars if v.aval.dtype == bool] == [mask.size]
+    softmax = jax.vmap(lambda x: jaxact.softmax(x, where=mask, implementation="interpret_tpu"))
+    text = jax.jit(softmax).lower(normal(1, (4, 6, 9))).as_text()
+    assert "1x6x9xi1" in text
+    assert "4x6x9xi1" not in text
 
 
 def test_a_new_option_value_compiles_nothing():

@@ -1,4 +1,4 @@
-"""Two elementwise steps that XLA's CPU compiler needs spelled in its own way.
+"""Three elementwise steps that XLA's CPU compiler needs spelled in its own way.
 
 Each workaround was timed on JAX 0.12.2, and is harmless from 0.10.2 on.
 """
@@ -13,7 +13,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxact_kernels.maths.series import EXP_COEFFICIENTS, LN2_HIGH, LN2_LOW, polynomial
+from jaxact_kernels.maths.series import EXP_COEFFICIENTS, LN2_HIGH, LN2_LOW, log1p_small, polynomial
+from jaxact_kernels.xla.inside_pallas import plain_inside_pallas
 from jaxact_kernels.xla.partitioning import is_auto_partitioned
 
 _LOG2_E = 1.4426950408889634
@@ -32,18 +33,17 @@ def exp_of_nonpositive(x: Array, for_backward: bool = False) -> Array:
     """
     if x.dtype != jnp.float32:
         return jnp.exp(x)
-    return _outside_pallas(functools.partial(_exp_p.bind, for_backward=for_backward), jnp.exp, x)
+    return plain_inside_pallas(
+        functools.partial(_exp_p.bind, for_backward=for_backward), jnp.exp, x
+    )
 
 
-def _outside_pallas(
-    bind: Callable[[Array], Array], plain: Callable[[Array], Array], x: Array
-) -> Array:
-    """A caller's own Pallas kernel cannot lower these primitives."""
-    return jax.lax.platform_dependent(x, default=bind, mosaic=plain)
+def _is_large(x: Any) -> bool:
+    return not jax.export.is_symbolic_dim(x.size) and x.size >= _LEAST_ELEMENTS
 
 
 def _exp_on_cpu(x: Array, for_backward: bool) -> Array:
-    if jax.export.is_symbolic_dim(x.size) or x.size < _LEAST_ELEMENTS:
+    if not _is_large(x):
         return jnp.exp(x)
     # Both floors give 0. They differ so that XLA cannot merge the two passes' exponentials.
     floor = -88.25 if for_backward else -88.0
@@ -55,20 +55,33 @@ def _exp_on_cpu(x: Array, for_backward: bool) -> Array:
     return polynomial(r, EXP_COEFFICIENTS) * power_of_two
 
 
+def log1p_of_fraction(x: Array) -> Array:
+    """`log1p(x)` for `0 <= x <= 1`.
+
+    The series is faster on a large array. But JAX counts its steps, and hands a call with over a
+    thousand to another thread, which takes several times as long as a small call itself.
+    """
+    return plain_inside_pallas(_log1p_p.bind, log1p_small, x)
+
+
+def _log1p_on_cpu(x: Array) -> Array:
+    return log1p_small(x) if _is_large(x) else jnp.log1p(x)
+
+
 def in_one_loop(x: Array) -> Array:
     """`x`. On the CPU, the arithmetic that leads to it becomes one vectorised loop."""
-    return _outside_pallas(_in_one_loop_p.bind, lambda x: x, x)
+    return plain_inside_pallas(_in_one_loop_p.bind, lambda x: x, x)
 
 
 def _lower_in_one_loop(ctx: mlir.LoweringRuleContext, value: Any) -> Any:
     kind: Any = ctx.avals_in[0]
     is_whole = not (any(kind.sharding.spec) or is_auto_partitioned(ctx))
-    is_large = not jax.export.is_symbolic_dim(kind.size) and kind.size >= _LEAST_ELEMENTS
+    is_large = _is_large(kind)
 
     def spelled(x: Array) -> Array:
-        # XLA's vector library takes no select, so it stops at this one. Otherwise it takes over
-        # the arithmetic on either side, and has the operands written to memory.
-        x = jnp.where(x != x, jnp.nan, x)
+        # This changes nothing, but XLA's vector library cannot take it and so stops here.
+        # Otherwise it takes over the arithmetic on either side, and stores every operand.
+        x = jax.lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
         if is_whole and is_large and x.ndim > 1 and x.shape[-1] < _SHORT_ROW:
             # LLVM vectorises only the innermost loop, so short rows run as one flat array.
             return jax.lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
@@ -92,8 +105,12 @@ _exp_p = _primitive(
     lambda x, for_backward: jnp.exp(x),
     mlir.lower_fun(_exp_on_cpu, multiple_results=False),
 )
+_log1p_p = _primitive(
+    "jaxact_log1p", log1p_small, mlir.lower_fun(_log1p_on_cpu, multiple_results=False)
+)
 _in_one_loop_p = _primitive("jaxact_in_one_loop", lambda x: x, _lower_in_one_loop)
 ad.defjvp(
     _exp_p, lambda tangent, x, for_backward: tangent * _exp_p.bind(x, for_backward=for_backward)
 )
+ad.defjvp(_log1p_p, lambda tangent, x: tangent / (1.0 + x))
 ad.deflinear2(_in_one_loop_p, lambda cotangent, _: [_in_one_loop_p.bind(cotangent)])

@@ -143,6 +143,15 @@ def test_special_values_in_any_part():
         assert_close(LLVM.logsumexp(x.T, 0), expected)
 
 
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_the_error_of_a_long_sum_does_not_grow(axis):
+    x = np.moveaxis(np.full((8, 2**19), -0.3, "float32"), -1, axis)
+    x = np.insert(x, 0, 0, axis)
+    with tuned(whole_elements=2**23, part_elements=2**23):
+        rest = jaxact.OnlineSoftmax.from_logits(x, axis).rest
+    assert_close(rest, np.full(8, 2**19 * np.exp(f64(np.float32(-0.3)))), ulps=6)
+
+
 def test_a_row_of_a_hundred_million():
     def row(_):
         return jnp.where(jnp.arange(10**8) % 3 == 0, 0.0, -0.125).astype("bfloat16")

@@ -73,6 +73,18 @@ def softmax_job():
     return launch, inputs, outputs
 
 
+def test_the_call_returns_only_when_every_helper_has_finished():
+    inputs = {"x": np.zeros((2, 2**22), "float32")}
+    choices = Tuning(whole_elements=2**22, part_elements=2**22)
+    for _ in range(10):
+        launch, outputs = fake_xla.prepared(Softmax(), inputs, (-1,), choices)
+        pool = fake_xla.Pool(threads=2)
+        fake_xla.call(launch, inputs, outputs, pool)
+        last = outputs["y"][:, -1].tolist()
+        pool.drain()
+        assert last == [2**-22] * 2
+
+
 def test_a_busy_pool_does_not_hold_up_the_call(softmax_job):
     (_, inputs, outputs), pool = softmax_job, fake_xla.Pool(threads=4, busy=True)
     assert fake_xla.call(*softmax_job, pool) is None
