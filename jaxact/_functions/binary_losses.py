@@ -88,8 +88,9 @@ class _Pair:
         self.x = operands.masked(widen(operands.logits))
         self.y = operands.masked(widen(operands.labels))
         self.positive = self.x >= 0.0
-        self.margin = self.signed(self.x)  # `abs` has no slope at 0 for higher orders to use
-        self.odds = exp_of_nonpositive(-self.margin)  # against the favoured side
+        # `abs` would give second derivatives of 0 at a logit of 0.
+        self.margin = self.signed(self.x)
+        self.odds = exp_of_nonpositive(-self.margin)  # against the favoured side, at most 1
         yes = self.y if self.pos_weight is None else self.y * self.pos_weight
         self.right = jnp.where(self.positive, yes, 1.0 - self.y)
         self.wrong = jnp.where(self.positive, 1.0 - self.y, yes)
@@ -103,7 +104,7 @@ class _Pair:
         )
 
     def cross_entropy_slope(self) -> Array:
-        # At a small margin the odds round to 1, and an even label would cancel them.
+        # At a small margin the odds round to 1, and a label of 0.5 would leave only their error.
         small = self.margin < 0.5
         margin = jnp.where(small, self.margin, 0.0)
         near = (self.wrong - self.right) + self.right * (margin - exp_remainder(-margin))

@@ -96,8 +96,8 @@ class Launch(NamedTuple):
     program: RowProgram
     rows: Rows
     per_row: Tile
-    empty_state: dict[str, float]  # nothing, unless it reduces
-    emitted_dtypes: dict[str, jnp.dtype]  # nothing, unless it maps
+    empty_state: dict[str, float]  # has no entries unless the launch reduces
+    emitted_dtypes: dict[str, jnp.dtype]  # has no entries unless the launch maps
 
     @property
     def operands(self) -> Tile:

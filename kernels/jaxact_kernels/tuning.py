@@ -1,4 +1,4 @@
-"""The kernels' free choices. `python -m jaxact_benchmarks.tune` sweeps them."""
+"""The kernels' free choices. `python -m jaxact_benchmarks.tune` sweeps the Pallas ones."""
 
 import contextvars
 import dataclasses
@@ -17,7 +17,7 @@ class Tuning:
     # CPU
     panel_elements: int = 2**11  # short rows go together up to this size, which stays in the L1
     whole_elements: int = 2**19  # larger panels are cut into parts
-    part_elements: int = 2**15
+    part_elements: int = 2**15  # the size of those
     thread_elements: int = 2**16  # the least work that repays waking a thread
     processor: Processor | None = None  # if not the host
     # GPU and TPU

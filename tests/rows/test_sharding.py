@@ -95,7 +95,7 @@ def test_jit_with_rows_and_classes_sharded(kind, name):
     check(name, lambda d, a: CASES[name](jaxact, d, *a), make_mesh(kind), "data", "model")
 
 
-@pytest.mark.parametrize("name", [*SOME, "label_loss"])
+@pytest.mark.parametrize("name", [*SOME, "label_loss", "kl"])
 @pytest.mark.parametrize("kind", [EXPLICIT, AUTO])
 def test_jit_with_rows_sharded(kind, name):
     mesh = make_mesh(kind)

@@ -12,6 +12,7 @@ from jaxact_kernels.cpu.builder import I32, I64, POINTER, Builder, Index, Value,
 from jaxact_kernels.cpu.handler import CACHE_LINE
 from jaxact_kernels.cpu.plan import MOST_PANEL_ROWS, Grid, Tasks, Walk
 
+PART_AXIS = -1  # in a state, it leads to the next part's copy
 _MOST_GROUP_ROWS = 64
 ROW_CAPACITY = MOST_PANEL_ROWS + _MOST_GROUP_ROWS  # the last panel has up to a group more
 
@@ -121,7 +122,7 @@ class Scratch:
 
 
 def whole_array(builder: Builder, table: Value, number: int, buffer: Buffer, sizes: Sizes) -> Place:
-    """The start of a row-major buffer. Axis -1 leads to the next part's copy, in a state."""
+    """The start of a row-major buffer."""
     strides: dict[int, Index] = {}
     stride: Index = buffer.dtype.itemsize
     for axis in reversed(range(len(buffer.varies))):
@@ -129,9 +130,6 @@ def whole_array(builder: Builder, table: Value, number: int, buffer: Buffer, siz
             strides[axis], stride = stride, builder.mul(as_index(stride), sizes.grid[axis])
     pointer = builder.read(builder.offset(table, 8 * number), POINTER)
     return Place(pointer, buffer.dtype, strides | {PART_AXIS: stride})
-
-
-PART_AXIS = -1
 
 
 @dataclasses.dataclass

@@ -24,6 +24,7 @@ class RowValues:
         self._places: dict[Node, Place] = {}
 
     def _place(self, node: Node) -> Place | None:
+        """Where a pass can load the value. A mask is first copied, to be as wide as the rest."""
         is_operand = node.operation == "input" and node.dtype.kind != "b"
         return self._places.get(node) or (
             self._panel.inputs.get(node.detail) if is_operand else None
@@ -35,10 +36,9 @@ class RowValues:
         """Takes in the last pass's reductions, keeps what is `needed`, and writes `results`."""
         panel, builder, walk = self._panel, self._panel.builder, self._panel.walk
         fresh = reduced.nodes if reduced else []
-        # Even the reductions that no pass needs, since a later step per row may.
-        kept = [node for node in dict.fromkeys([*fresh, *needed]) if not self._place(node)]
-        if results:
-            kept = [node for node in kept if node in needed]
+        # Until the results are written, a later step per row may need any of the reductions.
+        wanted = needed if results else dict.fromkeys([*fresh, *needed])
+        kept = [node for node in wanted if not self._place(node)]
         if not kept and not results:
             return
         places = {node: self._scratch.per_row(sweep.scratch_dtype(node.dtype)) for node in kept}

@@ -74,26 +74,20 @@ class Steps:
     passes: tuple[Pass, ...]
     row_results: dict[str, Node]
     stashes: dict[str, np.dtype]
-    dtype: np.dtype  # the working dtype
 
 
 COLUMN = provided("column", np.int32, per_class=True)
 
 
 @functools.cache
-def steps_of(
-    program: RowProgram,
-    inputs: tuple[Input, ...],
-    reduce: bool,
-    whole: bool,
-) -> Steps:
+def steps_of(program: RowProgram, inputs: tuple[Input, ...], reduce: bool, whole: bool) -> Steps:
     """The program's reduction if `reduce`, its `emit` if not, and both if rows are `whole`.
 
     A reduction of part of a row returns its state, where a whole one returns its row outputs.
     """
     program = dataclasses.replace(program, exp=exp_of_gap_p.bind)
     tile = {each.name: each.node for each in inputs} | {"column": COLUMN}
-    dtype = max((node.dtype for node in tile.values() if node.dtype.kind == "f"), key=_size)
+    dtype = np.result_type(*(node.dtype for node in tile.values() if node.dtype.kind == "f"))
     visits: list[tuple[list[Reduction], dict[str, Node]]] = []
     row_results: dict[str, Node] = {}
     with jax.enable_x64(dtype.itemsize == 8):
@@ -116,11 +110,7 @@ def steps_of(
         if program.class_outputs() and (whole or not reduce):
             visits.append(([], trace(program.emit, tile)))
     passes, stashes = _passes(visits)
-    return Steps(passes, row_results, stashes, dtype)
-
-
-def _size(dtype: np.dtype) -> int:
-    return dtype.itemsize
+    return Steps(passes, row_results, stashes)
 
 
 def _passes(

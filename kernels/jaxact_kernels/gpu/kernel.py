@@ -81,7 +81,8 @@ def _launch(plan: Plan, interpret: bool, launch: Launch) -> tuple[Tile, Tile]:
         # The fast exponential is good to 2 ULP of float32; the fast tanh only to 11 bits.
         compiler_params=plgpu.CompilerParams(
             approx_math=half_precision and "soft_cap" not in operands,
-            # Every layout is given, and warpgroup semantics cannot broadcast a scalar mask.
+            # Warpgroup semantics cannot broadcast a scalar mask (JAX 0.11.2 to 0.12.2), and with
+            # every layout given there is nothing for it to infer.
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,

@@ -59,9 +59,8 @@ def make_plan(program: RowProgram, rows: Rows, choices: Tuning, capability: str)
     tiles = _aligned_width(width, vector) // (THREADS * vector)
     tile_bytes = vector * sum(value.dtype.itemsize for value in floats)  # for each thread
     mask_bytes = vector * (len(rows.per_class) - len(floats))
-    step_bytes = choices.step_bytes // (
-        2 if "soft_cap" in rows.per_row else 1
-    )  # tanh takes registers
+    # A soft cap's tanh takes so many registers that a full step would spill.
+    step_bytes = choices.step_bytes // (2 if "soft_cap" in rows.per_row else 1)
     unroll = max(1, step_bytes // (tile_bytes + mask_bytes))
     if tiles <= unroll:
         return Plan(width, vector, unroll, steps=0, loose=tiles)
@@ -73,11 +72,13 @@ def make_plan(program: RowProgram, rows: Rows, choices: Tuning, capability: str)
     if two_passes and parts < _PARTS_WORTH_A_SECOND_READ:
         parts = 1
     stash = two_passes and choices.resident and parts == 1 and row_bytes <= room
-    # Half the room, so that a second block on the SM computes while the first one waits.
+    # Each block of a cluster takes half the shared memory, so that a second block on the SM can
+    # compute while the first one waits.
     cluster = min(choices.cluster, 2 ** math.ceil(math.log2(2 * row_bytes / room)))
     clustered = two_passes and row_bytes > room and row_bytes <= cluster * room * 3 // 4
     if stash and row_bytes > room // 2 and vector == 4 and not mask_bytes:
-        # Alone on its SM, the block keeps more loads in flight; only float32 has the registers.
+        # A block that is alone on its SM needs more loads in flight to hide their latency. Only
+        # float32 leaves the registers for that.
         unroll *= 2
     steps, loose = divmod(tiles, unroll)
     return Plan(

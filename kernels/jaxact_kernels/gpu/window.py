@@ -79,9 +79,10 @@ class Row:
             offset = index.astype(jnp.int64) * self._plan.width + jnp.asarray(
                 window.start, jnp.int64
             )
-            # A broadcast operand's row need not start as this one does.
+            # With a ragged width, a broadcast operand's row may start at another alignment.
             if full or not self._plan.ragged:
-                # The mask changes nothing, but proves the alignment to the compiler.
+                # The mask changes no offset. It lets Mosaic (JAX 0.11.2 to 0.12.2) prove the
+                # alignment that a vector access needs.
                 offset = pl.multiple_of(offset & -window.vector, window.vector)
             return pl.ds(offset, window.size)
 

@@ -89,7 +89,8 @@ def _block(launch: Launch, plan: Plan, inputs: Refs, states: Refs, outputs: Refs
     )
     shape, step = (plan.block_rows, plan.block_width), pl.program_id(len(rows.groups))
     loaded = {name: ref[...] for name, ref in inputs.items()}
-    # Masks are spread while they are still integers: Mosaic is weak at broadcasting bools.
+    # Masks are broadcast while they are still integers. Mosaic supports few layouts of bools, and
+    # only a TPU's own compiler would tell which.
     loaded |= {
         name: jnp.broadcast_to(value.astype(jnp.int32), shape)
         for name, value in loaded.items()
