@@ -1,5 +1,6 @@
 """Softmax cross-entropy, for dense and for integer labels."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -24,7 +25,6 @@ from jaxact._arguments.options import (
 )
 from jaxact._dispatch.call import Call, RowFunction
 from jaxact._dispatch.settings import Implementation
-from jaxact._rows.arithmetic import apply_weight
 from jaxact._rows.composed import from_normalised, log_softmax_of
 from jaxact._rows.label_losses import label_loss, loss_statistics, weighted_cross_entropy
 from jaxact._rows.labels import locate_labels
@@ -91,10 +91,22 @@ def _dense_on_shared_logits(call: Call, operands: tuple[Logits, Array]) -> Array
     logits, labels = operands
 
     def loss(tile: Tile) -> Array:
-        terms = apply_weight(masked(widen(labels), tile, 0.0), -log_softmax_of(tile))
-        return shard_total(jnp.sum(terms, call.axes, keepdims=True), call)
+        # Infinities are counted apart, so that the work for each pair is plain products.
+        weights, log_p = masked(widen(labels), tile, 0.0), log_softmax_of(tile)
+        impossible = log_p == -jnp.inf
+        finite = _row_products(call, weights, jnp.where(impossible, 0.0, log_p))
+        ruled_out = _row_products(call, jnp.abs(weights), impossible.astype(log_p.dtype))
+        return shard_total(jnp.where(ruled_out > 0.0, jnp.inf, 0.0) - finite, call)
 
     return from_normalised(loss, call, logits)
+
+
+def _row_products(call: Call, left: Array, right: Array) -> Array:
+    """`sum(left * right)` along the classes, as a matrix product where the rows pair up."""
+    axes = list(range(left.ndim))
+    rows = [axis for axis in axes if axis - left.ndim not in call.axes]
+    products = jnp.einsum(left, axes, right, axes, rows, precision=jax.lax.Precision.HIGHEST)
+    return jnp.expand_dims(products, call.axes)
 
 
 def softmax_cross_entropy_with_integer_labels(

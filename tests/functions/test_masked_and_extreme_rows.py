@@ -204,3 +204,8 @@ def test_shared_logits_are_reduced_once():
     ]:
         records = jaxact.explain(jax.value_and_grad(lambda x, f=function: f(x).sum()), x)
         assert max(np.prod(record.shape) for record in records) == x.size
+
+
+def test_shared_logits_with_an_impossible_class():
+    x, labels = array([[0, -inf]]), array([[1, 0], [0.5, 0.5]])
+    assert_close(jaxact.softmax_cross_entropy(x, labels), [0, inf])

@@ -172,6 +172,9 @@ def problem(name, seed):
             size = arguments[names.index("cap")] if order == 2 and "cap" in names else 1
             has_ties = all_special | (each == "cap")
             part[i] += has_ties * 32 * EPS * size * (1 + 1 / temperature) ** order
+    if "share" in names:  # its gradient is the difference of two losses
+        for part in (gradients, changes):
+            part[names.index("share")] += 8 * EPS * (np.log(WIDTH) + np.abs(true[0][0])[:, None])
     if "t" in names:  # its second derivative sums those of the logits
         changes[names.index("t")] += np.nansum(changes[0], 1, keepdims=True)
     return (data, *inputs), true, (outputs, gradients, changes)

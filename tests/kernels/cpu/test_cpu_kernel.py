@@ -123,7 +123,7 @@ def test_classes_that_are_not_last_are_not_copied(shape):
 @pytest.mark.parametrize("shape", REGIMES.values())
 def test_hardmax(shape, axis):
     x = np.array(jnp.round(normal(0, shape, scale=1)))  # with ties
-    x[0, -1], x[-1, 0] = np.nan, np.inf
+    x[0, -1], x[0, 0], x[-1, 0] = np.nan, 9, np.inf
     expected = np.array(jax.nn.one_hot(x.argmax(axis), shape[axis], axis=axis))
     expected[np.broadcast_to(np.isnan(x).any(axis, keepdims=True), shape)] = np.nan
     with tuned(**SMALL), jaxact.use_implementation("llvm"):
