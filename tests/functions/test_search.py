@@ -90,6 +90,9 @@ def draw(name, seed):
     labels = np.where(on_minus_infinity, -1, labels)
     # Capped logits are rounded to float32, which a cold row in the flat of the tanh would show.
     available["cap"] = np.where(available["t"] < 0.01, 1e4, available["cap"])
+    # Beside a logsumexp of 1e4, z-loss's second derivative in the cap keeps only a few digits.
+    is_huge = (available["t"] < 0.01) | (np.where(where, x, -np.inf).max(1, keepdims=True) < -1e8)
+    available["z"] = np.where(is_huge, 0, available["z"])
     rows = np.arange(ROWS)
     poisoned = (random.random(ROWS) < 0.05) & where[rows, best] & (x[rows, best] > -np.inf)
     labels = np.where(poisoned, best, labels)
