@@ -3,7 +3,7 @@
 Values, gradients and Hessian-vector products are compared with float64 element by element. Each
 may be off by a few times what one float32 ULP in the ordinary inputs would change.
 
-JAXACT_SEARCH_ROUNDS=200 makes it a long search, over every pair of layout and route.
+JAXACT_SEARCH_ROUNDS=100 makes it a long search, over every pair of layout and route.
 """
 
 import functools
@@ -175,6 +175,10 @@ def problem(name, seed):
             size = arguments[names.index("cap")] if order == 2 and "cap" in names else 1
             has_ties = all_special | (each == "cap")
             part[i] += has_ties * 32 * EPS * size * (1 + 1 / temperature) ** order
+    if "cap" in names:  # no nudge moves a saturated logit, yet its rounding shows in "t"
+        cap = arguments[names.index("cap")]
+        for part in (gradients, changes):
+            part[names.index("t")] += (cap <= 30) * 2 * EPS * cap / temperature**2
     if "share" in names:  # its gradient is the difference of two losses
         for part in (gradients, changes):
             part[names.index("share")] += 8 * EPS * (np.log(WIDTH) + np.abs(true[0][0])[:, None])
