@@ -9,7 +9,7 @@ import time
 
 import jax
 
-from jaxact_benchmarks import cases, harness, plot, programs, report
+from jaxact_benchmarks import cases, harness, plot, report, whole_programs
 from jaxact_benchmarks.functions import CORE, FUNCTIONS
 
 _GPU_MINUTES = 7.0
@@ -95,10 +95,11 @@ def main() -> None:
             f"\nTogether: {', '.join(CORE)}", report.table(report.summary(records, _core)), sep="\n"
         )
         plot.bandwidth(records).savefig(path.with_suffix(".png"), dpi=80)
+    failed = any("error" in record and record["contender"] == "jaxact" for record in records)
     if name == "grid" and len(arguments.functions) == len(FUNCTIONS):
-        programs.main()
+        failed |= not whole_programs.report_all(arguments.output)
     print(f"\nSaved in {arguments.output}/")
-    if any("error" in record and record["contender"] == "jaxact" for record in records):
+    if failed:
         raise SystemExit("jaxact's default route failed; see above.")
 
 

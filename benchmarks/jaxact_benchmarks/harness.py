@@ -1,24 +1,27 @@
 """Checking and timing cases. The command and the notebook both run on this."""
 
 import dataclasses
+import itertools
 import math
 import pathlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from tqdm.auto import tqdm
 
-import jaxact
 from jaxact_benchmarks import report
 from jaxact_benchmarks.cases import Case, Inputs
+from jaxact_benchmarks.compiling import compile_soon, wait_for_compilers
 from jaxact_benchmarks.functions import FUNCTIONS, WITH_KERNELS
 from jaxact_benchmarks.report import Record
 from jaxact_benchmarks.timing import time_programs
 
 Program = Callable[[Inputs], Any]
+_CASES_COMPILED_TOGETHER = 12
 
 
 def in_float32(implementation: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,13 +29,11 @@ def in_float32(implementation: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def contenders(case: Case) -> dict[str, Program]:
-    """The default route is "jaxact". Where that could be a kernel, each route is timed too."""
+    """The default route is "jaxact". On an accelerator, the kernel is timed too."""
     function = FUNCTIONS[case.function]
     programs = {"jaxact": case.program(function.ours)}
     if jax.default_backend() != "cpu" and case.function in WITH_KERNELS:
-        programs |= {
-            route: case.program(function.ours, implementation=route) for route in ("xla", "pallas")
-        }
+        programs["pallas"] = case.program(function.ours, implementation="pallas")
     programs["peer"] = case.program(function.peer)
     if function.is_loss and case.dtype != "float32":
         programs["peer, cast up"] = case.program(in_float32(function.peer))
@@ -48,21 +49,27 @@ def relative_error(found: Any, expected: Any) -> jax.Array:
     return jnp.stack(jax.tree.leaves(jax.tree.map(error, found, expected))).max()
 
 
-def checker(case: Case, inputs: Inputs) -> Callable[[Any], None]:
-    """Raises unless a result agrees with the peer's, run by XLA on the same values in float32."""
+class Prepared(NamedTuple):
+    """A case whose programs are being compiled."""
+
+    case: Case
+    inputs: Future[Any]
+    error: Future[Any]  # of a result, against the peer's on the same values in float32
+    programs: dict[str, Future[Any]]
+
+
+def prepare(case: Case, programs: dict[str, Program]) -> Prepared:
+    function, types = FUNCTIONS[case.function], jax.eval_shape(case.inputs)
 
     def widen(value: jax.Array) -> jax.Array:
         return value.astype(jnp.float32) if value.dtype == case.dtype else value
 
-    peer = case.program(FUNCTIONS[case.function].peer)
-    expected = jax.jit(lambda inputs: peer(jax.tree.map(widen, inputs)))(inputs)
-    tolerance = max(1e-4, 2 * float(jnp.finfo(case.dtype).eps))
+    def error(found: Any, inputs: Inputs) -> jax.Array:
+        return relative_error(found, case.program(function.peer)(jax.tree.map(widen, inputs)))
 
-    def check(found: Any) -> None:
-        if not (error := float(relative_error(found, expected))) <= tolerance:
-            raise ValueError(f"wrong result: relative error {error:.1e}")
-
-    return check
+    results = jax.eval_shape(case.program(function.ours), types)
+    compiled = {name: compile_soon(program, types) for name, program in programs.items()}
+    return Prepared(case, compile_soon(case.inputs), compile_soon(error, results, types), compiled)
 
 
 def record(case: Case, contender: str, seconds: float) -> Record:
@@ -75,26 +82,34 @@ def record(case: Case, contender: str, seconds: float) -> Record:
 
 
 def failure(case: Case, contender: str, error: Exception) -> Record:
-    message = f"{type(error).__name__}: {str(error)[:300]}"
+    message = report.describe(error)
     tqdm.write(f"{contender} failed on {case}: {message}")
     return dataclasses.asdict(case) | {"contender": contender, "error": message}
 
 
-def measure(case: Case, programs: dict[str, Program], seconds: float) -> Iterator[Record]:
-    """A record for each program. One that fails to compile, or is wrong, is reported, not timed."""
-    inputs = case.inputs()
-    check, working = checker(case, inputs), {}
-    for name, program in programs.items():
-        jitted = jax.jit(program)
+def measure(prepared: Prepared, seconds: float) -> Iterator[Record]:
+    """A record for each program. One that fails or is wrong is reported, and the run goes on."""
+    wait_for_compilers()
+    case, working = prepared.case, {}
+    tolerance = max(1e-4, 2 * float(jnp.finfo(case.dtype).eps))
+    for name, compiled in prepared.programs.items():
         try:
-            outputs = jax.block_until_ready(jitted(inputs))
+            inputs, program = prepared.inputs.result()(), compiled.result()
+            outputs = jax.block_until_ready(program(inputs))
             if not name.startswith(("peer", "copy")):
-                check(outputs)
-            working[name] = jitted
-        except Exception as error:
-            yield failure(case, name, error)
-    for name, elapsed in time_programs(working, inputs, seconds, warm=True).items():
-        yield record(case, name, elapsed)
+                error = float(prepared.error.result()(outputs, inputs))
+                if not error <= tolerance:
+                    raise ValueError(f"wrong result: relative error {error:.1e}")
+            del outputs
+            working[name] = program
+        except Exception as problem:
+            yield failure(case, name, problem)
+    try:
+        times = time_programs(working, inputs, seconds, warm=True) if working else {}
+    except Exception as problem:
+        yield from (failure(case, name, problem) for name in working)
+    else:
+        yield from (record(case, name, elapsed) for name, elapsed in times.items())
 
 
 def until(deadline: float, cases: Sequence[Case], title: str) -> Iterator[Case]:
@@ -106,33 +121,32 @@ def until(deadline: float, cases: Sequence[Case], title: str) -> Iterator[Case]:
         yield case
 
 
+def measure_all(
+    prepared: Iterator[Prepared], path: pathlib.Path, seconds: float = 0.1
+) -> list[Record]:
+    """Measures the cases a batch at a time, and saves the JSON after each."""
+    records: list[Record] = []
+    while batch := list(itertools.islice(prepared, _CASES_COMPILED_TOGETHER)):
+        records += (record for each in batch for record in measure(each, seconds))
+        report.save(path, records)
+    return records
+
+
 def run(
     cases: Sequence[Case],
     path: pathlib.Path,
     seconds: float = 0.1,
     deadline: float = math.inf,
 ) -> list[Record]:
-    """Measures the cases, and saves the JSON after each."""
-    records: list[Record] = []
-    for case in until(deadline, cases, report.device_name()):
-        records += measure(case, contenders(case), seconds)
-        report.save(path, records)
-    return records
+    in_time = until(deadline, cases, report.device_name())
+    return measure_all((prepare(case, contenders(case)) for case in in_time), path, seconds)
 
 
 def best_setting(records: Sequence[Record]) -> str:
     """The value of JAXACT_IMPLEMENTATION with the least time over the cases with kernels."""
-    rows = [row for row in report.by_case(records) if "xla" in row]
-    if not rows:
-        return "auto"
-    settings: dict[str, jaxact.Implementation] = {
-        "jaxact": "auto",
-        "xla": "xla",
-        "pallas": "pallas",
-    }
-    costs = {
-        name: sum(math.log(row.get(name, math.inf)) for row in rows) / len(rows)
-        for name in settings
-    }
-    costs["jaxact"] -= 0.02  # within noise, the default stays
-    return settings[min(costs, key=costs.__getitem__)]
+    rows = [row for row in report.by_case(records) if row["function"] in WITH_KERNELS]
+    default, kernels = (
+        sum(math.log(row.get(name, math.inf)) for row in rows) for name in ("jaxact", "pallas")
+    )
+    # Within noise, the default stays.
+    return "pallas" if kernels < default - 0.02 * len(rows) else "auto"

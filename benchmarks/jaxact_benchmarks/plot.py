@@ -11,7 +11,6 @@ _LABELS = {
     "peer": "jax.nn or optax",
     "peer, cast up": "optax on float32",
     "pallas": "jaxact kernel",
-    "xla": "jaxact XLA route",
 }
 
 

@@ -15,12 +15,16 @@ from jaxact_benchmarks.functions import CORE, FUNCTIONS
 from jaxact_benchmarks.report import Record
 from jaxact_benchmarks.timing import interleaved
 
+_PAUSE_CYCLES = 20_000_000
+
 
 def seconds_for(call: Callable[[], Any], seconds: float = 0.1) -> float:
     call()
     if jax.default_backend() == "cpu":
         return interleaved({"call": call}, seconds)["call"]
     events = [torch.cuda.Event(enable_timing=True) for _ in range(11)]
+    # The calls queue up behind this pause, so that only the device's time counts, as for JAX.
+    torch.cuda._sleep(_PAUSE_CYCLES)
     for event in events:
         call()
         event.record()

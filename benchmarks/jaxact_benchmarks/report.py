@@ -28,6 +28,10 @@ def _cell(value: Any) -> str:
     return " ".join(str(value).split())
 
 
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error)[:300]}"
+
+
 def device_name() -> str:
     return f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
 
@@ -78,7 +82,7 @@ def summary(
         for column in ("speed-up", "over the fastest"):
             line[column] = statistics.geometric_mean(row[column] for row in rows)
             line[f"worst {column}"] = min(row[column] for row in rows)
-        for name in ("torch", "torch.compile", "xla", "pallas"):
+        for name in ("torch", "torch.compile", "pallas"):
             if ratios := [row[name] / row["jaxact"] for row in rows if name in row]:
                 line[f"over {name}"] = statistics.geometric_mean(ratios)
         if copies := [row["in copies"] for row in rows if "in copies" in row]:

@@ -1,7 +1,6 @@
 """Times the kernels under each candidate tuning, on the accelerator that is present."""
 
 import argparse
-import dataclasses
 import math
 import pathlib
 import time
@@ -11,6 +10,7 @@ from typing import Any
 import jax
 
 from jaxact_benchmarks import cases, harness, report
+from jaxact_benchmarks.compiling import compile_soon
 from jaxact_benchmarks.functions import FUNCTIONS, HEADLINE
 from jaxact_kernels.tuning import Tuning, tuning
 
@@ -30,18 +30,19 @@ def sweep(
     deadline: float = math.inf,
 ) -> list[report.Record]:
     """A record for each case and candidate. Each result is checked before it is timed."""
-    records: list[report.Record] = []
-    for case in harness.until(deadline, chosen, "tuning"):
+
+    def prepare(case: cases.Case) -> harness.Prepared:
+        program = case.program(FUNCTIONS[case.function].ours, implementation=route)
+        prepared, types = harness.prepare(case, {}), jax.eval_shape(case.inputs)
         for changes in candidates:
             name = ", ".join(f"{key}={value}" for key, value in changes.items()) or "default"
-            program = case.program(FUNCTIONS[case.function].ours, implementation=route)
-            token = tuning.set(dataclasses.replace(Tuning(), **changes))
-            try:
-                records += harness.measure(case, {name: program}, seconds=0.0)
-            finally:
-                tuning.reset(token)
-        report.save(path, records)
-    return records
+            token = tuning.set(Tuning(**changes))
+            prepared.programs[name] = compile_soon(program, types)
+            tuning.reset(token)
+        return prepared
+
+    in_time = harness.until(deadline, chosen, "tuning")
+    return harness.measure_all(map(prepare, in_time), path, seconds=0.0)
 
 
 def tuning_cases(elements: int, widths: Sequence[int]) -> list[cases.Case]:
