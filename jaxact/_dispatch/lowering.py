@@ -1,5 +1,6 @@
 """The lowering rule: only here are the platform, the chip and the partitioning known."""
 
+import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 from jax import Array
 from jax.core import ShapedArray
+from jax.extend.backend import get_default_device
 from jax.interpreters import mlir
 
 from jaxact._dispatch.operation import Operation
@@ -24,7 +26,13 @@ observer = contextvars.ContextVar[Observer | None]("observer", default=None)
 def lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, operation: Operation) -> Any:
     operands: Sequence[Any] = ctx.avals_in
     results: Sequence[Any] = ctx.avals_out
-    target = _target(platform, ctx)
+    gpus = _gpus(ctx) if platform == "cuda" else []
+    target = Target(
+        platform,
+        frozenset(gpu.compute_capability for gpu in gpus),
+        is_auto_partitioned(ctx),
+        ctx.module_context.lowering_parameters.for_export,
+    )
     choice = choose(operation, operands, target)
     if observe := observer.get():
         return jax.ffi.ffi_lowering(observe(operation, operands, choice))(ctx, *values)
@@ -42,18 +50,16 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, operation:
             axis_names=free_axes,
             check_vma=False,
         )
-    return mlir.lower_fun(run)(ctx, *values)
+    # Mosaic generates code for the default device, and for Hopper if that is no GPU.
+    with jax.default_device(gpus[0]) if gpus else contextlib.nullcontext():
+        return mlir.lower_fun(run)(ctx, *values)
 
 
-def _target(platform: str, ctx: mlir.LoweringRuleContext) -> Target:
-    backend, exported = (
-        ctx.module_context.backend,
-        ctx.module_context.lowering_parameters.for_export,
-    )
-    capability = None
-    if platform == "cuda" and not exported and backend and backend.platform != "cpu":
-        capability = backend.devices()[0].compute_capability
-    return Target(platform, capability, is_auto_partitioned(ctx), exported)
+def _gpus(ctx: mlir.LoweringRuleContext) -> list[Any]:
+    """Those that the program may run on. An export has no back end, and takes the default one."""
+    backend = ctx.module_context.backend
+    devices = backend.devices() if backend else [get_default_device()]
+    return [device for device in devices if hasattr(device, "compute_capability")]
 
 
 def _run(operation: Operation, route: Route, target: Target, *arguments: Array) -> list[Array]:
@@ -69,5 +75,5 @@ def _run(operation: Operation, route: Route, target: Target, *arguments: Array) 
         }
         outputs = jax.pure_callback(lambda arrays: interpreter.run(job, arrays), shapes, operands)
     else:
-        outputs = backends.run(job, operands, target.capability)
+        outputs = backends.run(job, operands, min(target.capabilities, default=None))
     return [outputs[slot.name] for slot in operation.outputs]

@@ -39,7 +39,7 @@ class Target(NamedTuple):
     """What a program is being compiled for."""
 
     platform: str
-    capability: str | None = None  # of a GPU; unknown under `jax.export`
+    capabilities: frozenset[str] = frozenset()  # of the GPUs that it may run on, if known
     auto_partitioned: bool = False  # XLA, and not the types, splits the arrays over devices
     exported: bool = False
 
@@ -98,14 +98,22 @@ def _chip_obstacle(route: Route | None, target: Target) -> str | None:
     if route.backend is Backend.GPU and jax.__version_info__ < _GPU_JAX_VERSION:
         needed = ".".join(map(str, _GPU_JAX_VERSION))
         return f"the GPU kernels need JAX {needed} or later, and this is {jax.__version__}"
-    if route.backend is Backend.GPU and target.capability not in (None, *SHARED_MEMORY):
-        known = ", ".join(SHARED_MEMORY)
-        return f"the GPU kernels need compute capability {known}, and this is {target.capability}"
+    if route is Route.PALLAS_GPU and (obstacle := _gpu_obstacle(target)):
+        return obstacle
     if target.auto_partitioned:
         return (
             "on Auto mesh axes a kernel would gather its input "
             "(wrap the call in jax.shard_map, or make the axes Explicit)"
         )
+    return None
+
+
+def _gpu_obstacle(target: Target) -> str | None:
+    found, known = (", ".join(each) for each in (sorted(target.capabilities), SHARED_MEMORY))
+    if len(target.capabilities) > 1:
+        return f"a kernel suits one compute capability, and these GPUs have {found}"
+    if not target.capabilities <= set(SHARED_MEMORY):
+        return f"the GPU kernels need compute capability {known}, and this is {found}"
     return None
 
 
@@ -155,7 +163,7 @@ def _on_cpu(operation: Operation, shape: tuple[int, ...]) -> Choice:
 
 
 def _on_gpu(operation: Operation, shape: tuple[int, ...], target: Target) -> Choice:
-    if target.capability is None:
+    if target.exported:
         reason = 'an exported program may run on any GPU ("pallas" exports the kernel)'
         return Choice(Route.XLA, reason)
     if not operation.program.reduces:

@@ -14,7 +14,7 @@ from jaxact_kernels.maths.hardmax import Hardmax
 from jaxact_kernels.maths.softmax import Softmax
 from jaxact_kernels.maths.statistics_gradient import StatisticsGradient
 
-H100 = Target("cuda", "9.0")
+H100 = Target("cuda", frozenset({"9.0"}))
 FUNCTION = RowFunction("example", gpu_columns=4096, gpu_backward_columns=512)
 GPU_KERNEL = Route.PALLAS_GPU if jax.__version_info__ >= (0, 11, 2) else Route.XLA
 
@@ -47,7 +47,7 @@ def route(target, shape, axis=-1, dtype="float32", program=None, backward=False,
         (H100, (8, 4096), {"program": StatisticsGradient()}, Route.XLA),
         (H100, (8, 4096), {"program": Hardmax(), "implementation": "pallas"}, Route.XLA),
         (H100, (8, 4096), {"implementation": "llvm"}, Route.XLA),
-        (Target("cuda", "7.5"), (8, 4096), {}, Route.XLA),
+        (Target("cuda", frozenset({"7.5"})), (8, 4096), {}, Route.XLA),
         (Target("cuda", exported=True), (8, 4096), {}, Route.XLA),
         (Target("tpu"), (8, 4096), {}, Route.XLA),
         (Target("tpu"), (8, 4096), {"implementation": "pallas"}, Route.PALLAS_TPU),

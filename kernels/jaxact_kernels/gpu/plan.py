@@ -14,6 +14,9 @@ MAX_WIDTH = 2**31 - 2**16  # columns and blocks are counted in int32; offsets ar
 
 # Bytes that one block may use, for each compute capability that compiles these kernels.
 SHARED_MEMORY = {
+    "8.0": 163 << 10,
+    "8.6": 99 << 10,
+    "8.9": 99 << 10,
     "9.0": 227 << 10,
     "10.0": 227 << 10,
     "12.0": 99 << 10,

@@ -41,7 +41,7 @@ class Row:
     def __init__(self, index: Array, rows: Rows, plan: Plan) -> None:
         self._index, self._rows, self._plan = index, rows, plan
         # int32 may wrap here, which leaves the low bits right.
-        self.head = (-index * plan.width) & (plan.vector - 1) if plan.ragged else 0
+        self.head = (index * -plan.width) & (plan.vector - 1) if plan.ragged else 0
 
     def tile(self, number: Array | int) -> Window:
         return Window(self.head + number * self._plan.tile, self._plan.vector)
