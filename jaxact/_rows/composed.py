@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxact._dispatch.call import Call
+from jaxact._dispatch.primitive import vary_alike
 from jaxact._rows.arithmetic import constant_where
 from jaxact._rows.linear_call import recomputed
 from jaxact._rows.records import Logits, RowStatistics, as_tile
@@ -23,7 +24,9 @@ from jaxact_kernels.maths.softmax import log_probabilities
 def normalised(call: Call, logits: Logits, known: RowStatistics | None = None) -> Tile:
     """The logits as a tile, with a differentiable "max", "rest" and "log_total"."""
     values = statistics(call, logits, known=known)
-    return as_tile(logits, max=values.max, rest=values.rest, log_total=log_total(values))
+    tile = as_tile(logits, max=values.max, rest=values.rest, log_total=log_total(values))
+    # If left until after a broadcast, this would sum a full-size gradient over the shards.
+    return vary_alike(tile)
 
 
 def from_normalised(formula: Callable[..., Array], call: Call, *all_logits: Logits) -> Array:
