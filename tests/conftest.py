@@ -16,7 +16,11 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
+from jaxact_kernels.tuning import Tuning, tuning  # noqa: E402
 from support import ROUTES, library  # noqa: E402
+
+# CI runs the XLA route's tests once more in the spellings for a GPU's compute capability.
+tuning.set(Tuning(xla_as_on_gpu=os.environ.get("JAXACT_TEST_XLA_AS_ON_GPU")))
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -1,6 +1,7 @@
 """Routes, inputs and comparisons that the test files share."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import os
@@ -15,7 +16,7 @@ import pytest
 
 import jaxact
 from jaxact_kernels.cpu.processor import Processor, host
-from jaxact_kernels.tuning import Tuning, tuning
+from jaxact_kernels.tuning import tuning
 
 needs_gpu_kernels = pytest.mark.skipif(
     jax.__version_info__ < (0, 11, 2),
@@ -140,7 +141,7 @@ def library(**keywords):
 
 @contextlib.contextmanager
 def tuned(**changes):
-    token = tuning.set(Tuning(**changes))
+    token = tuning.set(dataclasses.replace(tuning.get(), **changes))
     try:
         yield
     finally:

@@ -43,17 +43,17 @@ def _step(loss: Loss) -> Callable[[Any], Any]:
     return lambda inputs: jax.value_and_grad(loss, (0, 1))(*inputs)
 
 
-def _inputs(tokens: int, features: int, classes: int) -> tuple[Array, Array, Array]:
+def _inputs(tokens: int, features: int, classes: int, dtype: str) -> tuple[Array, Array, Array]:
     keys = jax.random.split(jax.random.key(0), 3)
-    weights = jax.random.normal(keys[1], (features, classes)) / features**0.5
+    weights = jax.random.normal(keys[1], (features, classes), dtype) / features**0.5
     return (
-        jax.random.normal(keys[0], (tokens, features)),
+        jax.random.normal(keys[0], (tokens, features), dtype),
         weights,
         jax.random.randint(keys[2], (tokens,), 0, classes),
     )
 
 
-def _temporary_mib(loss: Loss, sizes: tuple[int, int, int], for_h100: bool) -> float:
+def _temporary_mib(loss: Loss, sizes: tuple[int, int, int, str], for_h100: bool) -> float:
     inputs = jax.eval_shape(functools.partial(_inputs, *sizes))
     compiled: Any = (
         jax.jit(_step(loss)).lower(offline_gpu.placed(inputs) if for_h100 else inputs).compile()
@@ -64,8 +64,9 @@ def _temporary_mib(loss: Loss, sizes: tuple[int, int, int], for_h100: bool) -> f
 def _seconds(losses: dict[str, Loss], inputs: tuple[Array, Array, Array]) -> dict[str, float]:
     steps = {name: jax.jit(_step(loss)) for name, loss in losses.items()}
     expected = steps["optax"](inputs)
+    tolerance = 2e-3 if inputs[0].dtype == "float32" else 3e-2  # room for TF32, or optax's bfloat16
     for name, step in tqdm(steps.items(), "checking"):
-        if not (error := relative_error(step(inputs), expected)) < 2e-3:  # room for TF32 products
+        if not (error := relative_error(step(inputs), expected)) < tolerance:
             raise SystemExit(f"{name} differs from optax by {error:.1e}")
     seconds = time_programs(steps, inputs, 0.0, warm=True)
     if importlib.util.find_spec("torch") and jax.default_backend() != "tpu":
@@ -80,18 +81,21 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--features", type=int, default=1024)
     parser.add_argument("--classes", type=int, default=131072)
-    parser.add_argument("--memory", choices=["here", "h100"], help="only compile, for that device")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument(
+        "--memory", choices=["here", "h100"], help="only compile, for ten times the tokens too"
+    )
     parser.add_argument("--output", type=pathlib.Path, default=pathlib.Path("results"))
     arguments = parser.parse_args()
     losses, rest, for_h100 = (
         _losses(),
-        (arguments.features, arguments.classes),
+        (arguments.features, arguments.classes, arguments.dtype),
         arguments.memory == "h100",
     )
     rows: dict[str, report.Record] = {
         name: {
             f"MiB at {tokens} tokens": _temporary_mib(loss, (tokens, *rest), for_h100)
-            for tokens in (arguments.tokens, 10 * arguments.tokens)
+            for tokens in (arguments.tokens, 10 * arguments.tokens)[: 2 if arguments.memory else 1]
         }
         for name, loss in tqdm(losses.items(), "compiling")
     }

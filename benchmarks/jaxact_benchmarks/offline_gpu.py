@@ -73,11 +73,17 @@ def devices(chip: str = "h100", count: int = 1) -> list[Any]:
 
 
 def placed(arguments: Any, chip: str = "h100") -> Any:
-    """The arguments' shapes and dtypes, on that chip."""
-    sharding = jax.sharding.SingleDeviceSharding(devices(chip)[0])
+    """The arguments' shapes and dtypes, on that chip unless they lie on a mesh."""
+    single = jax.sharding.SingleDeviceSharding(devices(chip)[0])
     return jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=_mesh_sharding(a) or single),
+        arguments,
     )
+
+
+def _mesh_sharding(argument: Any) -> Any:
+    sharding = getattr(argument, "sharding", None)
+    return sharding if sharding is not None and sharding.num_devices > 1 else None
 
 
 @dataclasses.dataclass(frozen=True)

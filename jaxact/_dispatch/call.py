@@ -8,11 +8,10 @@ from jaxact._dispatch.settings import Request
 
 
 class RowFunction(NamedTuple):
-    """A public function, and the narrowest rows for which "auto" gives it the GPU kernel."""
+    """A public function."""
 
     name: str
-    gpu_columns: int = 1024
-    gpu_backward_columns: int | None = None  # if they differ
+    makes_logits: bool = False  # from a product of its own, so that no caller's step lies between
 
 
 @dataclasses.dataclass(frozen=True)

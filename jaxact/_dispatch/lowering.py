@@ -12,10 +12,11 @@ from jax.core import ShapedArray
 from jax.extend.backend import get_default_device
 from jax.interpreters import mlir
 
-from jaxact._dispatch.operation import Operation
+from jaxact._dispatch.operation import Operation, Spelling
 from jaxact._dispatch.routes import Choice, Route, Target, choose
 from jaxact_kernels import backends, interpreter
 from jaxact_kernels.tuning import tuning
+from jaxact_kernels.xla import gpu as xla_gpu
 from jaxact_kernels.xla.partitioning import is_auto_partitioned
 
 # Set by `explain`. It is told of each choice, and names a call that stands in for the operation.
@@ -36,12 +37,14 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, operation:
     choice = choose(operation, operands, target)
     if observe := observer.get():
         return jax.ffi.ffi_lowering(observe(operation, operands, choice))(ctx, *values)
-    if choice.route is Route.XLA:
-        return mlir.lower_fun(operation.formula)(ctx, *values)
 
     run: Callable[..., list[Array]] = functools.partial(_run, operation, choice.route, target)
+    if choice.route is Route.XLA:
+        if not (spelling := _gpu_spelling(operation, operands, target)):
+            return mlir.lower_fun(operation.formula)(ctx, *values)
+        run = functools.partial(operation.formula, run=spelling)
     mesh = results[0].sharding.mesh
-    if free_axes := set(mesh.axis_names) - set(mesh.manual_axes):
+    if not target.auto_partitioned and (free_axes := set(mesh.axis_names) - set(mesh.manual_axes)):
         run = jax.shard_map(
             run,
             mesh=mesh,
@@ -53,6 +56,25 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, operation:
     # Mosaic generates code for the default device, and for Hopper if that is no GPU.
     with jax.default_device(gpus[0]) if gpus else contextlib.nullcontext():
         return mlir.lower_fun(run)(ctx, *values)
+
+
+def _gpu_spelling(operation: Operation, operands: Sequence[Any], target: Target) -> Spelling | None:
+    """The XLA route's form for GPUs, unless the plain one has to serve."""
+    if capability := tuning.get().xla_as_on_gpu:
+        target = target._replace(platform="cuda", capabilities=frozenset({capability}))
+    if target.platform != "cuda" or operation.transposed or not operation.call.axes:
+        return None
+    sizes = [size for operand in operands for size in operand.shape]
+    if any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes):
+        return None
+    # On Explicit axes it runs shard by shard, which is ruled out beside Auto ones.
+    if target.auto_partitioned and any(any(operand.sharding.spec) for operand in operands):
+        return None
+    # An exported program may be called inside one that XLA partitions.
+    may_be_split = target.auto_partitioned or target.exported
+    return functools.partial(
+        xla_gpu.run, capabilities=target.capabilities, auto_partitioned=may_be_split
+    )
 
 
 def _gpus(ctx: mlir.LoweringRuleContext) -> list[Any]:

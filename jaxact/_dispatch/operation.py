@@ -1,7 +1,7 @@
 """A row operation as the parameter of a primitive: its signature, and its plain formula."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,9 +12,12 @@ from jax.interpreters import ad
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxact._dispatch.call import Call
+from jaxact_kernels.maths.operands import Tile
 from jaxact_kernels.maths.precision import narrow
 from jaxact_kernels.maths.program import RowProgram
 from jaxact_kernels.xla import kernel as xla
+
+Spelling = Callable[[RowProgram, Tile, tuple[int, ...]], Tile]
 
 
 class Slot(NamedTuple):
@@ -77,17 +80,15 @@ class Operation:
             for slot in slots
         ]
 
-    def formula(self, *arguments: Array) -> list[Array]:
-        """The outputs in plain JAX operations, which ordinary autodiff can go through."""
+    def formula(self, *arguments: Array, run: Spelling = xla.run) -> list[Array]:
+        """The outputs in JAX operations. By default, ordinary autodiff can go through them."""
         types = self.types(self.outputs, [jax.typeof(argument) for argument in arguments])
         if self.transposed:
             fixed, cotangents = arguments[: len(self.fixed)], arguments[len(self.fixed) :]
             zeros = [ad.instantiate_zeros(ad.Zero(each)) for each in types]
             _, pullback = jax.vjp(lambda *linear: self.transpose().formula(*fixed, *linear), *zeros)
             return list(pullback(list(cotangents)))
-        values = xla.run(
-            self.program, dict(zip(self.names, arguments, strict=True)), self.call.axes
-        )
+        values = run(self.program, dict(zip(self.names, arguments, strict=True)), self.call.axes)
         rounded = jnp.astype if self.linear else narrow
         return [
             broadcast_like(rounded(values[slot.name], slot.dtype), each)

@@ -15,10 +15,12 @@ from jaxact_kernels.backends import Backend
 from jaxact_kernels.cpu import ffi
 from jaxact_kernels.gpu.plan import MAX_WIDTH, SHARED_MEMORY
 from jaxact_kernels.launch import DTYPES
+from jaxact_kernels.xla import one_block
 
 _GPU_JAX_VERSION = (0, 11, 2)
 # Below this size XLA can compile a whole loop as one function, unless a kernel is called in it.
 _LEAST_CPU_ELEMENTS = 300
+_LEAST_GPU_COLUMNS = 1024
 
 
 class Route(enum.Enum):
@@ -163,20 +165,24 @@ def _on_cpu(operation: Operation, shape: tuple[int, ...]) -> Choice:
 
 
 def _on_gpu(operation: Operation, shape: tuple[int, ...], target: Target) -> Choice:
+    call, program = operation.call, operation.program
     if target.exported:
         reason = 'an exported program may run on any GPU ("pallas" exports the kernel)'
         return Choice(Route.XLA, reason)
-    if not operation.program.reduces:
+    if not (call.request.is_eager or call.function.makes_logits):
+        return Choice(Route.XLA, "in a traced program, XLA fuses it with its neighbours")
+    if not program.reduces:
         reason = "an elementwise step moves no more bytes in XLA, where it can fuse"
         return Choice(Route.XLA, reason)
     axes = [axis for axis in range(-len(shape), 0) if shape[axis] > 1]
-    classes = [axis for axis in operation.call.axes if shape[axis] > 1]
+    classes = [axis for axis in call.axes if shape[axis] > 1]
     if classes != axes[len(axes) - len(classes) :]:
         reason = "the classes are not last, so a kernel would need a transposed copy"
         return Choice(Route.XLA, reason)
-    function = operation.call.function
-    least = (operation.is_backward and function.gpu_backward_columns) or function.gpu_columns
-    if math.prod(shape[axis] for axis in classes) < least:
-        return Choice(Route.XLA, f"under {least} columns, XLA's fusion serves better")
-    reason = f"from {least} columns up, the kernel moves fewer bytes than XLA"
-    return Choice(Route.PALLAS_GPU, reason)
+    width = math.prod(shape[axis] for axis in classes)
+    if width <= one_block.MOST_COLUMNS and program.revisits_rows:
+        reason = f"up to {one_block.MOST_COLUMNS} columns, XLA reads each row only once"
+        return Choice(Route.XLA, reason)
+    if width < _LEAST_GPU_COLUMNS:
+        return Choice(Route.XLA, f"under {_LEAST_GPU_COLUMNS} columns, a kernel's lanes lie idle")
+    return Choice(Route.PALLAS_GPU, "nothing could fuse with it, and the kernel does less work")

@@ -24,7 +24,7 @@ from jaxact_kernels.maths.logits import is_empty
 from jaxact_kernels.maths.operands import Tile
 from jaxact_kernels.xla import kernel as xla
 
-_KL = RowFunction("softmax_kl_divergence", gpu_columns=512)
+_KL = RowFunction("softmax_kl_divergence")
 
 
 def softmax_kl_divergence(
@@ -99,15 +99,13 @@ def _compared(model: Tile, target: Tile) -> Tile:
 
 def _formula(call: Call, model: Tile, target: Tile) -> Array:
     local = xla.run(Divergence(), _compared(model, target), call.axes)["divergence"]
-    divergence = jnp.where(is_empty(target["rest"]), 0.0, shard_total(local, call))
-    return constant_where(is_empty(model["rest"]), divergence)
+    return shard_total(constant_where(is_empty(model["rest"]), local), call)
 
 
 def _forward(call: Call, pair: _Pair) -> _Result:
     model, target = normalised(call, pair.model), normalised(call, pair.target)
     divergence = row_operation(Divergence(), call, _compared(model, target))["divergence"]
     normalisers = [RowStatistics(tile["max"], tile["rest"]) for tile in (model, target)]
-    divergence = jnp.where(is_empty(target["rest"]), 0.0, divergence)
     return _Result(divergence, *mapped_like(normalisers, jnp.any(divergence == 0.0)))
 
 
@@ -119,8 +117,7 @@ def _backward(call: Call, step: Backward[_Pair, _Result]) -> Any:
     )
     tile = _compared(model, target)
     tile["divergence"] = jnp.where(saved.divergence == jnp.inf, 0.0, saved.divergence)
-    either_is_empty = is_empty(model["rest"]) | is_empty(target["rest"])
-    linear = {"divergence_cotangent": jnp.where(either_is_empty, 0.0, cotangent)}
+    linear = {"divergence_cotangent": cotangent}
 
     of_model, of_target = step.no_gradients
     if step.wanted.model.x:

@@ -15,8 +15,8 @@ from jaxact._rows.records import Logits
 from jaxact._rows.sharding import on_shards
 from jaxact._rows.statistics import WITH_MEAN_GAP, entropy_of, statistics
 
-_ENTROPY = RowFunction("entropy", gpu_columns=512)
-_WITH_LOG_PROB = RowFunction("log_prob_and_entropy", gpu_columns=512)
+_ENTROPY = RowFunction("entropy")
+_WITH_LOG_PROB = RowFunction("log_prob_and_entropy")
 
 
 def entropy(

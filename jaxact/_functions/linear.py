@@ -39,8 +39,8 @@ from jaxact._rows.token_shards import for_each_token, sum_over_tokens
 from jaxact_kernels.maths.precision import working_dtype
 from jaxact_kernels.maths.statistics import Statistics
 
-_CROSS_ENTROPY = RowFunction("linear_softmax_cross_entropy")
-_WITH_LOG_PROB = RowFunction("linear_log_prob_and_entropy")
+_CROSS_ENTROPY = RowFunction("linear_softmax_cross_entropy", makes_logits=True)
+_WITH_LOG_PROB = RowFunction("linear_log_prob_and_entropy", makes_logits=True)
 
 
 def linear_softmax_cross_entropy(

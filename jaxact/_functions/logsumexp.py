@@ -28,7 +28,7 @@ from jaxact._rows.statistics import log_normaliser, merge_shards, statistics
 from jaxact_kernels.maths.precision import narrow
 from jaxact_kernels.maths.weighted import WeightedSum, WeightedSumGradient, WeightGradient
 
-_LOGSUMEXP = RowFunction("logsumexp", gpu_columns=32768)
+_LOGSUMEXP = RowFunction("logsumexp")
 
 
 @overload

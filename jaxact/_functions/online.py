@@ -23,7 +23,7 @@ from jaxact_kernels.maths.online import merge_differentiably
 from jaxact_kernels.maths.operands import Tile
 from jaxact_kernels.maths.precision import lowest, narrow, widen_as_rounded, working_dtype
 
-_ONLINE = RowFunction("OnlineSoftmax", gpu_columns=32768)
+_ONLINE = RowFunction("OnlineSoftmax")
 
 
 @jax.tree_util.register_dataclass

@@ -25,8 +25,8 @@ from jaxact_kernels.maths.operands import Tile
 from jaxact_kernels.maths.precision import narrow
 from jaxact_kernels.maths.softmax import LogSoftmax, LogSoftmaxGradient, Softmax, SoftmaxGradient
 
-_SOFTMAX = RowFunction("softmax", gpu_columns=32768, gpu_backward_columns=1024)
-_LOG_SOFTMAX = RowFunction("log_softmax", gpu_columns=512)
+_SOFTMAX = RowFunction("softmax")
+_LOG_SOFTMAX = RowFunction("log_softmax")
 
 
 def softmax(

@@ -12,6 +12,8 @@ class Tuning:
     step_bytes: int = 128  # loaded by each thread before it computes
     blocks: int = 1024  # rows are split until there are this many blocks: about 8 for each SM
     cluster: int = 1  # the most blocks that may hold one row between them
+    # Gives the XLA route the spellings for this compute capability on any device, for tests.
+    xla_as_on_gpu: str | None = None
     # TPU
     block_elements: int = 2**18  # the size to aim for: enough to hide a grid step's overhead
     # CPU

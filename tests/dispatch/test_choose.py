@@ -6,24 +6,26 @@ import pytest
 from jax.core import ShapedArray
 
 from jaxact._dispatch.call import Call, RowFunction
-from jaxact._dispatch.operation import Operation, Slot
+from jaxact._dispatch.operation import Operation
 from jaxact._dispatch.primitive import row_operation
 from jaxact._dispatch.routes import Route, Target, choose
 from jaxact._dispatch.settings import Request
 from jaxact_kernels.maths.hardmax import Hardmax
 from jaxact_kernels.maths.softmax import Softmax
+from jaxact_kernels.maths.statistics import Statistics
 from jaxact_kernels.maths.statistics_gradient import StatisticsGradient
 
 H100 = Target("cuda", frozenset({"9.0"}))
-FUNCTION = RowFunction("example", gpu_columns=4096, gpu_backward_columns=512)
+FUNCTION = RowFunction("example")
+EAGER = {"is_eager": True}
+HEAD = {"function": RowFunction("head", makes_logits=True), "program": Statistics()}
 GPU_KERNEL = Route.PALLAS_GPU if jax.__version_info__ >= (0, 11, 2) else Route.XLA
 
 
-def route(target, shape, axis=-1, dtype="float32", program=None, backward=False, **request):
+def route(target, shape, axis=-1, dtype="float32", program=None, function=FUNCTION, **request):
     request = Request(**{"implementation": "auto", "is_strict": False} | request)
-    linear = (Slot("y_cotangent", True, jnp.dtype(dtype)),) * backward
-    call = Call(FUNCTION, (axis,), request, ())
-    operation = Operation(program or Softmax(), call, ("x",), linear, ())
+    call = Call(function, (axis,), request, ())
+    operation = Operation(program or Softmax(), call, ("x",), (), ())
     return choose(operation, [ShapedArray(shape, jnp.dtype(dtype))], target).route
 
 
@@ -39,16 +41,20 @@ def route(target, shape, axis=-1, dtype="float32", program=None, backward=False,
         (Target("cpu"), (2**31,), {}, Route.XLA),
         (Target("cpu", exported=True), (30, 10), {}, Route.XLA),
         (Target("cpu", auto_partitioned=True), (30, 10), {}, Route.XLA),
-        (H100, (8, 4096), {}, GPU_KERNEL),
-        (H100, (8, 4095), {}, Route.XLA),
-        (H100, (8, 512), {"backward": True}, GPU_KERNEL),
-        (H100, (8, 511), {"backward": True}, Route.XLA),
-        (H100, (4096, 8), {"axis": -2}, Route.XLA),
-        (H100, (8, 4096), {"program": StatisticsGradient()}, Route.XLA),
+        (H100, (8, 16385), {}, Route.XLA),
+        (H100, (8, 16385), EAGER, GPU_KERNEL),
+        (H100, (8, 16384), EAGER, Route.XLA),
+        (H100, (8, 1024), HEAD, GPU_KERNEL),
+        (H100, (8, 1023), HEAD, Route.XLA),
+        (H100, (32768, 8), EAGER | {"axis": -2}, Route.XLA),
+        (H100, (8, 32768), EAGER | {"program": StatisticsGradient()}, Route.XLA),
+        (H100, (8, 32768), EAGER | {"dtype": "float8_e5m2"}, Route.XLA),
         (H100, (8, 4096), {"program": Hardmax(), "implementation": "pallas"}, Route.XLA),
         (H100, (8, 4096), {"implementation": "llvm"}, Route.XLA),
-        (Target("cuda", frozenset({"7.5"})), (8, 4096), {}, Route.XLA),
-        (Target("cuda", exported=True), (8, 4096), {}, Route.XLA),
+        (Target("cuda", frozenset({"8.0"})), (8, 32768), EAGER, GPU_KERNEL),
+        (Target("cuda", frozenset({"7.5"})), (8, 32768), EAGER, Route.XLA),
+        (Target("cuda", frozenset({"8.0", "9.0"})), (8, 32768), EAGER, Route.XLA),
+        (H100._replace(exported=True), (8, 32768), HEAD, Route.XLA),
         (Target("tpu"), (8, 4096), {}, Route.XLA),
         (Target("tpu"), (8, 4096), {"implementation": "pallas"}, Route.PALLAS_TPU),
         (Target("rocm"), (8, 4096), {}, Route.XLA),

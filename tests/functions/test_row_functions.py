@@ -9,6 +9,7 @@ import pytest
 
 import jaxact
 import reference
+from jaxact_kernels.tuning import tuning
 from row_cases import CASES, bound, inputs
 from support import (
     DTYPES,
@@ -114,6 +115,7 @@ class TestPeers:
     @pytest.mark.parametrize("dtype", DTYPES)
     @pytest.mark.parametrize("shape", [(10,), (7, 1000)])
     @pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
+    @pytest.mark.skipif(bool(tuning.get().xla_as_on_gpu), reason="a CPU would not merge in a tree")
     def test_as_close_to_float64_as_jax_nn(self, name, shape, dtype):
         x = normal(0, shape, dtype)
         ours, theirs = getattr(jaxact, name)(x, -1), getattr(jax.nn, name)(x, -1)

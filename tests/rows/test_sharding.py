@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxact
 from jaxact_benchmarks.collectives import collectives
+from jaxact_kernels.tuning import tuning
 from row_cases import CASES, Data, inputs
 from support import (
     INTERPRETERS,
@@ -25,6 +26,8 @@ from support import (
 ROWS, WIDTH = 8, 256
 EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
 SOME = ["softmax", "log_softmax+options", "label_loss+options"]
+# A GPU's one-pass reduction gathers each shard's state, where the plain one adds them up.
+ROW_COLLECTIVES = {"all-reduce", "all-gather"} if tuning.get().xla_as_on_gpu else {"all-reduce"}
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +79,7 @@ def on_one_device(name):
     )
 
 
-def check(name, function, mesh, rows, classes, kinds=("all-reduce",)):
+def check(name, function, mesh, rows, classes, kinds=ROW_COLLECTIVES):
     arrays = put(case_inputs(name), mesh, rows, classes)
     compiled = outputs_and_gradients(function).lower(*arrays).compile()
     outputs, gradients = compiled(*arrays)
@@ -242,7 +245,8 @@ def test_the_cpu_spellings_of_large_inputs_gather_nothing(kind, function):
     step = outputs_and_gradients(lambda _, x: function(x))
     compiled = step.lower(None, sharded).compile()
     assert_close(compiled(None, sharded), step(None, x), ulps=64, noise=16)
-    assert {each.kind for each in collectives(compiled)} <= {"all-reduce"}
+    assert {each.kind for each in collectives(compiled)} <= ROW_COLLECTIVES
+    assert all(each.elements < x.size / 2 for each in collectives(compiled))
 
 
 @pytest.mark.parametrize("kind", [EXPLICIT, AUTO])
@@ -267,5 +271,5 @@ def test_linear_head(kind, classes, reduction):
     assert_close(
         compiled(*arrays), outputs_and_gradients(loss)(labels, arguments), ulps=64, noise=32
     )
-    assert {each.kind for each in collectives(compiled)} == {"all-reduce"}
+    assert {each.kind for each in collectives(compiled)} <= ROW_COLLECTIVES
     assert max(each.elements for each in collectives(compiled)) <= features * WIDTH

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxact_kernels.maths.logits import locate, masked, nonempty, scaled
+from jaxact_kernels.maths.logits import is_empty, locate, masked, nonempty, scaled
 from jaxact_kernels.maths.operands import Tile
 from jaxact_kernels.maths.precision import at_least, lowest
 from jaxact_kernels.maths.program import RowProgram
@@ -45,16 +45,23 @@ def _compare(tile: Tile, exp: Callable[[Array], Array]) -> _Comparison:
 
 
 def _chained(slope: Array, tile: Tile) -> Tile:
-    return {"dx": masked(scaled(tile["divergence_cotangent"] * slope, tile), tile, 0.0)}
+    either_is_empty = is_empty(tile["rest"]) | is_empty(tile["target_rest"])
+    cotangent = jnp.where(either_is_empty, 0.0, tile["divergence_cotangent"])
+    return {"dx": masked(scaled(cotangent * slope, tile), tile, 0.0)}
 
 
 @dataclasses.dataclass(frozen=True)
 class Divergence(RowProgram):
+    revisits_rows = True
+
     def row_outputs(self) -> tuple[str, ...]:
         return ("divergence",)
 
     def terms(self, tile: Tile) -> Tile:
         return {"divergence": _compare(tile, self.exp).term}
+
+    def finish(self, row: Tile, state: Tile) -> Tile:
+        return {"divergence": jnp.where(is_empty(row["target_rest"]), 0.0, state["divergence"])}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +69,7 @@ class DivergenceGradient(RowProgram):
     """The gradient in "x"."""
 
     reduces = False
+    revisits_rows = True
 
     def class_outputs(self) -> dict[str, str]:
         return {"dx": "x"}
@@ -73,6 +81,8 @@ class DivergenceGradient(RowProgram):
 @dataclasses.dataclass(frozen=True)
 class DivergenceTargetGradient(RowProgram):
     """The gradient in "target_x". The winner's own formula cancels, so it balances the others."""
+
+    revisits_rows = True
 
     def class_outputs(self) -> dict[str, str]:
         return {"dx": "target_x"}

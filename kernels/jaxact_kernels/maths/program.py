@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxact_kernels.maths.operands import Tile
+from jaxact_kernels.maths.precision import lowest
 
 
 def _exp(x: Array) -> Array:  # `jnp.exp` itself cannot be pickled for the interpreter
@@ -19,7 +20,7 @@ class Shift(NamedTuple):
 
     overtaken: Array  # if False, the other two are 0
     distance: Array  # between the capped logits: finite, and never positive
-    gap: Array  # the distance over the temperature, but not far below where exp reaches 0
+    gap: Array  # the distance over the temperature
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +33,13 @@ class RowProgram:
 
     has_peak: ClassVar[bool] = False
     reduces: ClassVar[bool] = True
+    # Whether it returns to each class after a reduction: its own, or the normaliser's before it.
+    # Such a program is only ever given whole rows.
+    revisits_rows: ClassVar[bool] = False
     # Terms, never negative, of which the largest is kept in place of the sum.
     maxima: ClassVar[frozenset[str]] = frozenset()
+    # Whether the classes at the maximum must stay apart from the rest when there are several.
+    counts_ties: ClassVar[bool] = True
 
     # Called on gaps only, which are never positive, so a back end may bring a cheaper one.
     exp: Callable[[Array], Array] = dataclasses.field(default=_exp, kw_only=True, repr=False)
@@ -60,6 +66,19 @@ class RowProgram:
     def rebase(self, sums: Tile, shift: Shift) -> Tile:
         """The sums relative to a new maximum."""
         raise NotImplementedError
+
+    def alone(self, tile: Tile) -> Tile:
+        """The sums of each class as a row of its own, where `maths.pairwise` starts.
+
+        A program may save the exponential here by counting a `-inf` logit as a class, which any
+        merge with a real one undoes. It then mends the remaining rows in `settled`.
+        """
+        peak = self.peak(tile)
+        return self.terms(tile | {"max": jnp.maximum(peak, lowest(peak))})
+
+    def settled(self, sums: Tile, peak: Array) -> Tile:
+        """A whole row's sums after the merges of `maths.pairwise`, whose `peak` may be infinite."""
+        return sums
 
     def finish(self, row: Tile, state: Tile) -> Tile:
         """Values per row, from the per-row operands and the final state."""

@@ -29,6 +29,8 @@ class Softmax(RowProgram):
     divides: bool = False  # or else multiplies by the reciprocal, which is cheaper in a kernel
 
     has_peak = True
+    revisits_rows = True
+    counts_ties = False
 
     def class_outputs(self) -> dict[str, str]:
         return {"y": "x"}
@@ -42,6 +44,12 @@ class Softmax(RowProgram):
     def rebase(self, sums: Tile, shift: Shift) -> Tile:
         return {"total": sums["total"] * jnp.exp(shift.gap)}
 
+    def alone(self, tile: Tile) -> Tile:
+        return {"total": jnp.ones((), tile["x"].dtype)}
+
+    def settled(self, sums: Tile, peak: Array) -> Tile:
+        return {"total": jnp.where(peak == jnp.inf, jnp.nan, sums["total"])}
+
     def emit(self, tile: Tile) -> Tile:
         e, total = self.exp(_gap(tile)), tile["total"]
         return {"y": masked(e / total if self.divides else e * (1.0 / total), tile, 0.0)}
@@ -54,6 +62,8 @@ class SoftmaxGradient(RowProgram):
     `g` is measured from the winner's, so that nothing cancels. A class with `y == 0` is left out,
     which covers masks without reading them.
     """
+
+    revisits_rows = True
 
     def class_outputs(self) -> dict[str, str]:
         return {"dx": "y"}
@@ -86,6 +96,8 @@ def log_probabilities(tile: Tile, gap: Array) -> Array:
 class LogSoftmax(Statistics):
     """The log-probabilities, and the statistics for the backward pass."""
 
+    revisits_rows = True
+
     def class_outputs(self) -> dict[str, str]:
         return {"log_y": "x"}
 
@@ -100,6 +112,8 @@ class LogSoftmax(Statistics):
 @dataclasses.dataclass(frozen=True)
 class LogSoftmaxGradient(RowProgram):
     """`dx = g - p * sum(g)`; for the winner, the same value as `p * (g * rest - sum(other g))`."""
+
+    revisits_rows = True
 
     def class_outputs(self) -> dict[str, str]:
         return {"dx": "x"}

@@ -50,6 +50,7 @@ class Statistics(RowProgram):
     has_cap: bool = False
 
     has_peak = True
+    counts_ties = False
 
     def row_outputs(self) -> tuple[str, ...]:
         return (
@@ -84,15 +85,41 @@ class Statistics(RowProgram):
         return terms
 
     def rebase(self, sums: Tile, shift: Shift) -> Tile:
-        factor, total = jnp.exp(shift.gap), sums["top"] + sums["below"]
+        factor, total = jnp.exp(shift.gap), sums.get("top", 1.0) + sums["below"]
         moved = {"top": jnp.zeros_like(total), "below": total * factor}
         if self.mean_gap:
-            moved["moment"] = sums["moment"] * factor + total * (factor * shift.gap)
+            gap = jnp.maximum(shift.gap, VANISHING_GAP)
+            moved["moment"] = sums["moment"] * factor + total * (factor * gap)
         if self.weighting:
             weight = sums["top_weight"] + sums["below_weight"]
             moved["top_weight"], moved["below_weight"] = jnp.zeros_like(weight), weight
             moved["weighted_distance"] = sums["weighted_distance"] + weight * shift.distance
-        return sums | {name: jnp.where(shift.overtaken, moved[name], sums[name]) for name in moved}
+        return {n: jnp.where(shift.overtaken, moved.get(n, old), old) for n, old in sums.items()}
+
+    def alone(self, tile: Tile) -> Tile:
+        x = logits(tile)
+        zero = jnp.zeros((), x.dtype)
+        sums = {"below": zero}
+        if self.mean_gap:
+            sums["moment"] = zero
+        if self.weighting:
+            weights = self.weighting.weights(tile, x != -jnp.inf)
+            sums |= {"top_weight": weights, "below_weight": zero, "weighted_distance": zero}
+        if self.weighting is Weighting.LABELS:
+            sums["weighted_distance"] = jnp.where(
+                (x == -jnp.inf) & (weights != 0.0), weights * x, 0.0
+            )
+        if self.weighting is Weighting.SMOOTHING:
+            sums["class_count"] = (x != -jnp.inf).astype(x.dtype)
+        return sums
+
+    def settled(self, sums: Tile, peak: Array) -> Tile:
+        zero = jnp.zeros_like(peak)
+        sums = self.rebase(
+            sums | {"top": zero + 1.0}, Shift(peak == -jnp.inf, zero, zero + VANISHING_GAP)
+        )
+        # Two classes at +inf are a NaN apart, and `finish` would take that for a NaN logit.
+        return sums | {"below": jnp.where(peak == jnp.inf, 0.0, sums["below"])}
 
     def finish(self, row: Tile, state: Tile) -> Tile:
         rest = state["below"] + (state["top"] - 1.0)

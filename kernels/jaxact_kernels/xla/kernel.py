@@ -13,35 +13,49 @@ from jaxact_kernels.maths.softmax import Softmax
 
 def run(program: RowProgram, operands: Tile, axes: tuple[int, ...]) -> Tile:
     """All results of `program`, in the working dtype and at shapes that broadcast to their own."""
-    shape = jnp.broadcast_shapes(*(value.shape for value in operands.values()))
     if isinstance(program, Softmax):
         # XLA has fused routines for a whole softmax, which it finds only if it is spelled the usual
         # way: with a division, and one conversion of the logits (JAX 0.10.2 to 0.12.2).
-        program, tile = Softmax(divides=True), jax.tree.map(widen, operands)
-    else:
-        tile = whole_tile(operands, axes[-1] if axes else None)
+        return run_on_tile(Softmax(divides=True), jax.tree.map(widen, operands), axes)
+    return run_on_tile(program, whole_tile(operands, axes[-1] if axes else None), axes)
 
-    def along_row(value: Array) -> Array:
-        sizes = [
-            shape[axis] if axis in axes else value.shape[axis] for axis in range(-len(shape), 0)
-        ]
-        return jnp.broadcast_to(value, sizes)
 
-    def maximum(peaks: list[Array], initial: float = -jnp.inf) -> Array:
-        return jnp.max(along_row(peaks[0]), axes, keepdims=True, initial=initial)
-
-    def total(terms: list[Tile]) -> Tile:
-        return {
-            name: maximum([term], initial=0)
-            if name in program.maxima
-            else jnp.sum(along_row(term), axes, keepdims=True)
-            for name, term in terms[0].items()
-        }
-
+def run_on_tile(program: RowProgram, tile: Tile, axes: tuple[int, ...]) -> Tile:
     values: Tile = {}
     if program.reduces:
-        values = program.finish(tile, absorb(program, {}, None, [tile], maximum, total))
+        state = absorb(
+            program,
+            {},
+            None,
+            [tile],
+            lambda peaks: _maximum(peaks[0], tile, axes, -jnp.inf),
+            lambda terms: totals(program, terms[0], tile, axes),
+        )
+        values = program.finish(tile, state)
     return values | program.emit(tile | values)
+
+
+def totals(program: RowProgram, terms: Tile, tile: Tile, axes: tuple[int, ...]) -> Tile:
+    return {
+        name: _maximum(term, tile, axes, 0)
+        if name in program.maxima
+        else jnp.sum(_along_row(term, tile, axes), axes, keepdims=True)
+        for name, term in terms.items()
+    }
+
+
+def _maximum(value: Array, tile: Tile, axes: tuple[int, ...], initial: float) -> Array:
+    return jnp.max(_along_row(value, tile, axes), axes, keepdims=True, initial=initial)
+
+
+def _along_row(value: Array, tile: Tile, axes: tuple[int, ...]) -> Array:
+    shape = shape_of(tile)
+    sizes = [shape[axis] if axis in axes else value.shape[axis] for axis in range(-len(shape), 0)]
+    return jnp.broadcast_to(value, sizes)
+
+
+def shape_of(tile: Tile) -> tuple[int, ...]:
+    return jnp.broadcast_shapes(*(value.shape for value in tile.values()))
 
 
 def whole_tile(operands: Tile, axis: int | None) -> Tile:

@@ -1,35 +1,25 @@
 """The GPU kernels as machine code. Needs the `compile` extra, and no GPU."""
 
-import importlib.util
-import os
-
 import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from offline_chip import CHIP, h100_only, needs_compiler
 
 import jaxact
 from jaxact_benchmarks import offline_gpu
-from jaxact_benchmarks.cases import PASSES, Case
+from jaxact_benchmarks.cases import Case
 from jaxact_benchmarks.compiled import cost
-from jaxact_benchmarks.functions import FUNCTIONS, WITH_KERNELS
+from jaxact_benchmarks.functions import FUNCTIONS
 from row_cases import CASES, shaped_step
-from support import needs_gpu_kernels, run_python, tuned
+from support import needs_gpu_kernels, tuned
 
-CHIP = os.environ.get("JAXACT_TEST_CHIP", "h100")
 pytestmark = [
     needs_gpu_kernels,
-    pytest.mark.skipif(
-        not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the `compile` extra"
-    ),
+    needs_compiler,
+    pytest.mark.skipif(CHIP == "t4", reason="it has no kernels"),
     pytest.mark.usefixtures("lenient"),
 ]
-h100_only = pytest.mark.skipif(CHIP != "h100", reason="the figures are an H100's")
-DOCUMENTED_EXCESS = {
-    ("KL divergence", "forward", 1024): 2,
-    ("KL divergence", "backward", 1024): 1,
-    ("log_softmax", "backward", 65536): 1,
-}
 
 
 def kernels_of(name, shape, dtype):
@@ -84,27 +74,17 @@ def test_odd_widths_keep_128_bit_accesses(dtype):
     ],
 )
 def test_bytes_moved(function, direction, width, dtype, most):
-    moved, temporary, _ = cost(
-        Case(function, (4096, width), dtype, direction), FUNCTIONS[function].ours
-    )
+    case = Case(function, (4096, width), dtype, direction)
+    moved, temporary, _ = cost(case, FUNCTIONS[function].ours, implementation="pallas")
     assert moved == pytest.approx(most, abs=0.06)
     assert temporary < 0.02
 
 
 @h100_only
-@pytest.mark.parametrize("width", [1024, 65536])
-@pytest.mark.parametrize("direction", PASSES)
-@pytest.mark.parametrize("function", WITH_KERNELS)
-def test_auto_moves_no_more_than_the_peer(function, direction, width):
-    case = Case(function, (4096, width), "float32", direction)
-    ours, peer = (cost(case, f)[0] for f in (FUNCTIONS[function].ours, FUNCTIONS[function].peer))
-    assert ours <= peer + DOCUMENTED_EXCESS.get((function, direction, width), 0) + 0.1
-
-
-@h100_only
 def test_few_long_rows_are_spread_over_the_chip():
     compiled, _ = offline_gpu.compile_for(
-        lambda x: jaxact.logsumexp(x, -1), [jax.ShapeDtypeStruct((8, 262144), "bfloat16")]
+        lambda x: jaxact.logsumexp(x, -1, implementation="pallas"),
+        [jax.ShapeDtypeStruct((8, 262144), "bfloat16")],
     )
     (call,) = offline_gpu.mosaic_calls(compiled)
     blocks = call.results[0].elements  # each writes one state
@@ -116,52 +96,29 @@ def test_few_long_rows_are_spread_over_the_chip():
 def test_the_cluster_kernel_reads_once_but_is_never_selected(dtype):
     case = Case("softmax", (4096, 262144), dtype, "forward")
     with tuned(cluster=8):
-        moved, _, (kernel,) = cost(case, jaxact.softmax)
+        moved, _, (kernel,) = cost(case, jaxact.softmax, implementation="pallas")
     assert (round(moved), kernel.spilled_bytes) == (2, 0)
     assert round(cost(case, jaxact.softmax, implementation="pallas")[0]) == 3
 
 
-@h100_only
-@pytest.mark.parametrize(
-    ("function", "shape", "dtype", "route"),
-    [
-        (jaxact.softmax, (8, 32768), "bfloat16", "pallas_gpu"),
-        (jaxact.softmax, (8, 16384), "bfloat16", "xla"),
-        (jaxact.softmax, (8, 32768), "float8_e5m2", "xla"),
-        (jaxact.log_softmax, (8, 32768), "float16", "pallas_gpu"),
-        (jaxact.logsumexp, (8, 32768), "float32", "pallas_gpu"),
-        (lambda x: jaxact.softmax(x, 0), (32768, 8), "float32", "xla"),
-        (lambda x: jaxact.softmax_cross_entropy(x, x), (8, 1024), "float32", "pallas_gpu"),
-    ],
-)
-def test_selection(function, shape, dtype, route):
-    (record,) = jaxact.explain(function, offline_gpu.placed(jax.ShapeDtypeStruct(shape, dtype)))
-    assert record.route == route
+def test_the_head_takes_the_kernel_and_a_traced_call_does_not():
+    def both(hidden, weights):
+        loss = jaxact.linear_softmax_cross_entropy(hidden, weights, jnp.zeros(8, int))
+        return loss, jaxact.softmax(hidden @ weights)
+
+    types = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(8, 16), (16, 32768)]]
+    records = jaxact.explain(both, *offline_gpu.placed(types, CHIP))
+    assert [record.route for record in records] == ["pallas_gpu", "xla"]
 
 
 @h100_only
 @pytest.mark.parametrize("spec", [PartitionSpec("x"), PartitionSpec(None, "x")])
-@pytest.mark.parametrize(
-    ("kind", "route"), [(AxisType.Explicit, "pallas_gpu"), (AxisType.Auto, "xla")]
-)
-def test_selection_on_a_mesh(spec, kind, route):
-    mesh = Mesh(offline_gpu.devices(count=4), ("x",), axis_types=(kind,))
+def test_the_kernel_on_an_explicit_mesh(spec):
+    mesh = Mesh(offline_gpu.devices(count=4), ("x",), axis_types=(AxisType.Explicit,))
     x = jax.ShapeDtypeStruct((64, 131072), "bfloat16", sharding=NamedSharding(mesh, spec))
 
     def loss(x):
-        return jaxact.softmax_cross_entropy_with_integer_labels(x, jnp.zeros(64, int)).sum()
+        return jaxact.logsumexp(x, -1, implementation="pallas").sum()
 
-    assert jaxact.explain(loss, x)[0].route == route
     text = jax.jit(jax.value_and_grad(loss)).lower(x).compile().as_text()
-    assert ("mosaic_gpu" in text, "all-gather" in text) == (route != "xla", False)
-
-
-@h100_only
-def test_an_old_chip_takes_xla():
-    script = """if True:
-        import jax, jaxact
-        from jaxact_benchmarks.offline_gpu import placed
-        x = placed(jax.ShapeDtypeStruct((8, 65536), "float32"), "a100")
-        print(jaxact.explain(jaxact.softmax, x))
-    """
-    assert "xla; the GPU kernels need compute capability" in run_python(script)
+    assert ("mosaic_gpu" in text, "all-gather" in text) == (True, False)
