@@ -15,7 +15,7 @@ from jaxact._dispatch.settings import Request
 from jaxact._rows.derivatives import Backward, differentiable
 from jaxact._rows.sharding import on_shards
 from jaxact_kernels.maths.precision import narrow, widen
-from jaxact_kernels.maths.series import exp_remainder, log1p_small
+from jaxact_kernels.maths.series import exp_remainder, log1p_small, twice_atanh
 from jaxact_kernels.xla.cpu_elementwise import exp_of_nonpositive, in_one_loop, log1p_of_fraction
 
 Elementwise = Callable[[Array], Array]
@@ -56,16 +56,24 @@ def _sigmoid_slope_value(x: Array) -> Array:
 
 def _logit_value(p: Array) -> Array:
     central = (p > 1 / 3) & (p < 2 / 3)
-    return jnp.where(central, log1p_small((2.0 * p - 1.0) / (1.0 - p)), jnp.log(p / (1.0 - p)))
+    return jnp.where(central, twice_atanh(2.0 * p - 1.0), jnp.log(p / (1.0 - p)))
 
 
-def _one_minus_exp(x: Array) -> Array:
-    """`1 - exp(-x)`."""
-    return jnp.where(jnp.abs(x) < 0.5, x - exp_remainder(-x), 1.0 - jnp.exp(-x))
+def _one_minus_exp(x: Array, e: Array) -> Array:
+    """`1 - e`, for `e = exp(-x)` and `x >= 0`."""
+    return jnp.where(x < 0.5, x - exp_remainder(-x), 1.0 - e)
 
 
 def _log1mexp_value(x: Array) -> Array:
-    return jnp.where(x < math.log(2), jnp.log(_one_minus_exp(x)), log1p_small(-jnp.exp(-x)))
+    e = exp_of_nonpositive(-jnp.abs(x))
+    value = jnp.where(x < math.log(2), jnp.log(_one_minus_exp(jnp.abs(x), e)), log1p_small(-e))
+    return jnp.where(x < 0.0, jnp.nan, value)
+
+
+def _log1mexp_slope_value(x: Array) -> Array:
+    """`1 / (exp(x) - 1)`."""
+    e = exp_of_nonpositive(-jnp.abs(x), for_backward=True)
+    return jnp.where(jnp.signbit(x), -1.0, e) / _one_minus_exp(jnp.abs(x), e)
 
 
 _sigmoid_slope: Elementwise = _with_slope(
@@ -79,7 +87,7 @@ _log_sigmoid = _with_slope(
 )
 _logit = _with_slope(_logit_value, lambda p: 1.0 / (p * (1.0 - p)), in_one_loop)
 _log1mexp_slope: Elementwise = _with_slope(
-    lambda x: jnp.exp(-x) / _one_minus_exp(x),
+    _log1mexp_slope_value,
     lambda x: -_log1mexp_slope(x) * (1.0 + _log1mexp_slope(x)),
 )
 _log1mexp = _with_slope(_log1mexp_value, _log1mexp_slope, in_one_loop)

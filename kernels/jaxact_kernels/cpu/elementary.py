@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxact_kernels.cpu.graph import Node, apply, at_least, at_most, constant, where
-from jaxact_kernels.maths.series import EXP_COEFFICIENTS, LN2_HIGH, LN2_LOW, log1p_small, polynomial
+from jaxact_kernels.maths.series import (
+    EXP_COEFFICIENTS,
+    LN2_HIGH,
+    LN2_LOW,
+    log1p_by_quotient,
+    polynomial,
+)
 
 
 class _Format(NamedTuple):
@@ -36,7 +42,7 @@ _FORMATS = {
 }
 EXP_TABLE = [2 ** (k / 16) for k in range(16)]
 _polynomial: Any = polynomial
-_log1p_small: Any = log1p_small
+_log1p_by_quotient: Any = log1p_by_quotient
 
 
 def _reduced(x: Node) -> tuple[Node, Node]:
@@ -95,7 +101,7 @@ def log(x: Node) -> Node:
     bits = x.view(form.integer)
     n = (bits - np.array(math.sqrt(0.5), x.dtype).view(form.integer).item()) >> form.fraction_bits
     near_one, whole = (bits - (n << form.fraction_bits)).view(x.dtype), n.astype(x.dtype)
-    low = apply("fma", whole, form.ln2_low, _log1p_small(near_one - 1.0))
+    low = apply("fma", whole, form.ln2_low, _log1p_by_quotient(near_one - 1.0))
     value = where(x < math.inf, apply("fma", whole, form.ln2_high, low), x)
     not_positive = where(x < 0.0, math.nan, constant(-math.inf, x.dtype))
     return where(x < float(np.finfo(x.dtype).tiny), not_positive, value)

@@ -10,6 +10,11 @@ LN2_HIGH = 0.693359375  # with so few bits that its multiples are exact in float
 LN2_LOW = -2.1219444005469057e-4
 # A minimax fit of exp(r) for |r| <= log(2) / 2, good to 1 ULP of float32.
 EXP_COEFFICIENTS = (1.0, 1.0, 0.49999994, 0.1666652, 0.041668404, 0.008368899, 0.0013814222)
+# One of (log1p(r) - r) / r**2 for -0.3 <= r <= 0.42.
+_LOG1P_COEFFICIENTS = (
+    *(-0.49999985, 0.33333316, -0.250018, 0.20002784, -0.16604),
+    *(0.14161865, -0.13267457, 0.13049634, -0.077415265),
+)
 
 
 def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
@@ -21,12 +26,33 @@ def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
 
 
 def log1p_small(x: Array) -> Array:
-    """`log(1 + x)` for `-0.5 <= x <= 1`, as `2 * atanh(x / (2 + x))`."""
-    count = 16 if x.dtype == jnp.float64 else 6
+    """`log(1 + x)` for `-0.5 <= x <= 1`."""
+    if x.dtype == jnp.float64:
+        return log1p_by_quotient(x)
+    # There is no division, whose result XLA's CPU compiler would store (JAX 0.10.2). Instead 1 + x
+    # is halved or doubled into the polynomial's range.
+    halvings = jnp.where(x > 0.42, 1.0, jnp.where(x < -0.3, -1.0, jnp.zeros_like(x)))
+    r = jnp.where(x > 0.42, 0.5 * x - 0.5, jnp.where(x < -0.3, 2.0 * x + 1.0, x))
+    tail = r * r * polynomial(r, _LOG1P_COEFFICIENTS) + halvings * LN2_LOW
+    return (r + tail) + halvings * LN2_HIGH
+
+
+def log1p_by_quotient(x: Array) -> Array:
+    """`log1p_small` as `2 * atanh(x / (2 + x))`, in arithmetic operators alone."""
     s = x / (2.0 + x)
-    square = s * s
-    tail = square * polynomial(square, [2 / (2 * k + 3) for k in range(count)])
-    return x - s * (x - tail)
+    return x - s * (x - _atanh_tail(s))
+
+
+def twice_atanh(x: Array) -> Array:
+    """`log((1 + x) / (1 - x))` for `|x| <= 1 / 3`."""
+    return x * (2.0 + _atanh_tail(x))
+
+
+def _atanh_tail(x: Array) -> Array:
+    """`2 * atanh(x) / x - 2`."""
+    count = 16 if x.dtype == jnp.float64 else 6
+    square = x * x
+    return square * polynomial(square, [2 / (2 * k + 3) for k in range(count)])
 
 
 def log1p(x: Array) -> Array:
