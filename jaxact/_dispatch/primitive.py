@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxact._dispatch.call import Call
+from jaxact._dispatch.labels import maps_only_labels, tangents_for_many_labels
 from jaxact._dispatch.lowering import lower
 from jaxact._dispatch.operation import Operation, Slot, broadcast_like
 from jaxact_kernels.maths.operands import CLASS_OPERANDS, Tile, check_declared, main_operand
@@ -20,7 +21,6 @@ from jaxact_kernels.maths.program import RowProgram
 from jaxact_kernels.xla.inside_pallas import plain_inside_pallas
 
 Tree = TypeVar("Tree")
-_STATISTICS = {"max", "uncapped_max", "rest", "mean_gap"}
 
 row_operation_p = Primitive("jaxact_row_operation")
 row_operation_p.multiple_results = True
@@ -127,36 +127,9 @@ def _batch(
         for value, dim in zip(arguments, dims, strict=True)
     ]
     mapped = {name for name, dim in zip(operation.names, dims, strict=True) if dim is not None}
-    if operation.transposed and "label" in mapped and mapped <= {"label", "kept", *_STATISTICS}:
-        return _tangents_for_many_labels(operation, rows), [0] * len(operation.outputs)
+    if maps_only_labels(operation, mapped):
+        return tangents_for_many_labels(_bind, operation, rows), [0] * len(operation.outputs)
     return _bind(operation, rows), [0] * len(operation.outputs)
-
-
-def _tangents_for_many_labels(operation: Operation, arguments: Sequence[Array]) -> list[Array]:
-    """Rows that several labels share are reduced once, and each label reads only its own class."""
-    operands, (axis,) = dict(zip(operation.names, arguments, strict=True)), operation.call.axes
-    label, width = operands["label"], operands["x"].shape[axis]
-    held = (label >= 0) & (label < width)
-
-    def at_label(value: Array) -> Array:
-        if value.shape[axis] <= 1:
-            return value
-        return jnp.take_along_axis(value, jnp.where(held, label, 0), axis)
-
-    kept = jnp.any(operands["kept"], 0, keepdims=True)
-    shared = operands | {"kept": kept, "label": jnp.full_like(label[:1], -1)}
-    # Each copy has the same statistics, but only one that is kept passes their derivatives on.
-    first_kept = jnp.argmax(operands["kept"], 0, keepdims=True)
-    shared |= {
-        n: jnp.take_along_axis(operands[n], first_kept, 0) for n in operands if n in _STATISTICS
-    }
-    own = {name: at_label(value) for name, value in operands.items()}
-    own["label"] = jnp.where(held, 0, jnp.full_like(label, -1))
-    of_rows, of_labels = _bind(operation, [*shared.values()]), _bind(operation, [*own.values()])
-    return [
-        of_label if slot.name == "label_cotangent" else jnp.broadcast_to(of_row, of_label.shape)
-        for slot, of_row, of_label in zip(operation.outputs, of_rows, of_labels, strict=True)
-    ]
 
 
 row_operation_p.def_abstract_eval(_types)

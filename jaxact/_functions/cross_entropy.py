@@ -95,8 +95,9 @@ def _dense_on_shared_logits(call: Call, operands: tuple[Logits, Array]) -> Array
         weights, log_p = masked(widen(labels), tile, 0.0), log_softmax_of(tile)
         impossible = log_p == -jnp.inf
         finite = _row_products(call, weights, jnp.where(impossible, 0.0, log_p))
-        ruled_out = _row_products(call, jnp.abs(weights), impossible.astype(log_p.dtype))
-        return shard_total(jnp.where(ruled_out > 0.0, jnp.inf, 0.0) - finite, call)
+        ruled_out = _row_products(call, weights, impossible.astype(log_p.dtype))
+        infinite = jnp.where(ruled_out > 0.0, jnp.inf, jnp.where(ruled_out < 0.0, -jnp.inf, 0.0))
+        return shard_total(infinite - finite, call)
 
     return from_normalised(loss, call, logits)
 

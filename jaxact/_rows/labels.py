@@ -4,22 +4,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxact._dispatch.call import Call
+from jaxact._dispatch.labels import at_label
 from jaxact._rows.records import Labels
 from jaxact._rows.sharding import shard_count, shard_index, shard_total
-
-
-def holds_label(values: Array, column: Array, call: Call) -> Array:
-    """Whether this device holds each row's labelled class."""
-    return (column >= 0) & (column < values.shape[call.axes[0]])
-
-
-def at_label(values: Array, column: Array, call: Call) -> Array:
-    """Each row's value at its label, or zero if this device does not hold that class."""
-    (axis,), held = call.axes, holds_label(values, column, call)
-    if values.shape[axis] == 0:
-        return jnp.sum(values, axis, values.dtype, keepdims=True)
-    found = jnp.take_along_axis(values, jnp.where(held, column, 0), axis, mode="promise_in_bounds")
-    return jnp.where(held, found, jnp.zeros((), values.dtype))
 
 
 def locate_labels(

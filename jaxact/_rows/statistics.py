@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxact._dispatch.call import Call
+from jaxact._dispatch.labels import at_label, holds_label
 from jaxact._dispatch.primitive import row_operation
 from jaxact._rows.arithmetic import constant_where
 from jaxact._rows.derivatives import Backward, differentiable, mapped_like
-from jaxact._rows.labels import at_label, holds_label
 from jaxact._rows.records import Labels, Logits, RowStatistics, as_tile
 from jaxact._rows.sharding import shard_maximum, shard_total
 from jaxact_kernels.maths.logits import capped, is_confident, is_empty, nonempty

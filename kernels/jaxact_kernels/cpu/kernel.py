@@ -31,13 +31,13 @@ def run(program: RowProgram, operands: Tile, axes: Sequence[int], tuning: Tuning
     """The outputs of `program`. Rows in parts take one call to reduce, and one to emit."""
 
     def call(operands: Tile, reduce: bool) -> tuple[Tile, bool]:
-        launch = prepare(program, operands, axes, tuning, reduce)
+        prepared = prepare(program, operands, axes, tuning, reduce)
         with _one_at_a_time:
-            kernel = compiler.load(launch.description)
-        function = jax.ffi.ffi_call(kernel.name, list(launch.outputs.values()))
-        arguments = [operands[each.name] for each in launch.description.inputs]
-        results = function(*arguments, plan=launch.plan(kernel))
-        return dict(zip(launch.outputs, results, strict=True)), launch.tasks.parts == 1
+            kernel = compiler.load(prepared.description)
+        function = jax.ffi.ffi_call(kernel.name, list(prepared.outputs.values()))
+        arguments = [operands[each.name] for each in prepared.description.inputs]
+        results = function(*arguments, plan=prepared.plan(kernel))
+        return dict(zip(prepared.outputs, results, strict=True)), prepared.tasks.parts == 1
 
     outputs, whole = call(operands, reduce=program.reduces)
     if whole or not program.reduces:
@@ -48,7 +48,7 @@ def run(program: RowProgram, operands: Tile, axes: Sequence[int], tuning: Tuning
     return values | (call(operands | values, reduce=False)[0] if program.class_outputs() else {})
 
 
-class Launch(NamedTuple):
+class KernelCall(NamedTuple):
     """One call of a kernel. A state has a leading axis, for the parts of the rows."""
 
     description: compiler.Description
@@ -85,7 +85,7 @@ def prepare(
     axes: Sequence[int],
     tuning: Tuning,
     reduce: bool,
-) -> Launch:
+) -> KernelCall:
     processor = tuning.processor or host()
     operands = dict(sorted(operands.items()))
     shape = jnp.broadcast_shapes(*(value.shape for value in operands.values()))
@@ -117,4 +117,4 @@ def prepare(
     title = type(program).__name__
     description = compiler.Description(title, steps, walk, inputs, outputs, processor)
     most_threads = min(tasks.total, math.prod(shape) // tuning.thread_elements)
-    return Launch(description, grid, tasks, most_threads, types)
+    return KernelCall(description, grid, tasks, most_threads, types)
