@@ -12,6 +12,7 @@ demo: $(VENV)/has-examples
 examples: demo
 	$(RUN) examples/sigmoid_head.py
 	$(RUN) examples/language_model.py
+	$(RUN) examples/post_training.py
 
 test: $(VENV)/has-test
 	$(RUN) -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)

@@ -32,6 +32,16 @@ def optax_head(hidden: jax.Array, embedding: jax.Array, labels: jax.Array) -> ja
     return losses.mean(dtype=jnp.float32)
 
 
+@jax.jit
+def metrics(hidden: jax.Array, embedding: jax.Array, labels: jax.Array) -> dict[str, jax.Array]:
+    """What a run logs. In a training step, `jax.grad(..., has_aux=True)` returns it as well."""
+    _, aux = jaxact.linear_softmax_cross_entropy(
+        hidden, embedding.T, labels, reduction="mean", return_aux=True
+    )
+    per_token = {"accuracy": aux.prediction == labels, "z-loss": 1e-4 * aux.logsumexp**2}
+    return {name: jnp.average(each, weights=aux.weight) for name, each in per_token.items()}
+
+
 def head_inputs(
     model: GPT2, params: dict, batch: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -71,15 +81,15 @@ def fine_tune(model: GPT2, params: dict, head: Head, batches: np.ndarray) -> dic
 
     evaluate, state, seconds = jax.jit(loss), optimiser.init(params), []
     before = evaluate(params, batches[0])
-    loss_error, gradient_error = errors(
-        head, *jax.jit(head_inputs, static_argnums=0)(model, params, batches[0])
-    )
+    inputs_of = jax.jit(head_inputs, static_argnums=0)
+    loss_error, gradient_error = errors(head, *inputs_of(model, params, batches[0]))
     compiled = jax.jit(step).lower(params, state, batches[0]).compile()
     for batch in tqdm(batches[1:], head.__name__):
         start = time.perf_counter()
         params, state = jax.block_until_ready(compiled(params, state, batch))
         seconds.append(time.perf_counter() - start)
-    return {
+    logged = metrics(*inputs_of(model, params, batches[0]))
+    return {f"held-out {name} after": float(value) for name, value in logged.items()} | {
         "held-out loss before": float(before),
         "held-out loss after": float(evaluate(params, batches[0])),
         "loss error": float(loss_error),
@@ -102,6 +112,11 @@ def download(name: str = "distilbert/distilgpt2") -> tuple[dict[str, np.ndarray]
     )
 
 
+def sequences_of(tokens: np.ndarray) -> np.ndarray:
+    """Shuffled sequences of 128 tokens, each with the one that follows."""
+    return np.random.default_rng(0).permutation(tokens[: len(tokens) // 129 * 129].reshape(-1, 129))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=4)
@@ -110,16 +125,13 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     model, (tensors, tokens) = GPT2(), download()
-    sequences = np.random.default_rng(0).permutation(
-        tokens[: len(tokens) // 129 * 129].reshape(-1, 129)
-    )
-    held_out, rest = np.split(sequences, [arguments.batch])
+    held_out, rest = np.split(sequences_of(tokens), [arguments.batch])
     batches = np.concatenate([held_out[None], np.resize(rest, (arguments.steps, *held_out.shape))])
     params = from_checkpoint(model, tensors)
     ours, theirs = (fine_tune(model, params, head, batches) for head in (fused_head, optax_head))
-    print(f"{jax.devices()[0].device_kind:22}{'jaxact':>10}{'optax':>10}")
+    print(f"{jax.devices()[0].device_kind:24}{'jaxact':>10}{'optax':>10}")
     for name in ours:
-        print(f"{name:22}{ours[name]:10.4g}{theirs[name]:10.4g}")
+        print(f"{name:24}{ours[name]:10.4g}{theirs[name]:10.4g}")
 
 
 if __name__ == "__main__":

@@ -7,24 +7,34 @@ from jaxact._functions.cross_entropy import (
     softmax_cross_entropy,
     softmax_cross_entropy_with_integer_labels,
 )
-from jaxact._functions.divergence import softmax_kl_divergence
+from jaxact._functions.divergence import softmax_js_divergence, softmax_kl_divergence
 from jaxact._functions.entropy import entropy, log_prob_and_entropy
 from jaxact._functions.hardmax import hardmax
 from jaxact._functions.linear import linear_log_prob_and_entropy, linear_softmax_cross_entropy
+from jaxact._functions.linear_divergence import (
+    linear_softmax_js_divergence,
+    linear_softmax_kl_divergence,
+)
+from jaxact._functions.linear_sigmoid import linear_sigmoid_binary_cross_entropy
 from jaxact._functions.logsumexp import logsumexp
 from jaxact._functions.online import OnlineSoftmax
 from jaxact._functions.sigmoid import log1mexp, log_sigmoid, logit, sigmoid, softplus
 from jaxact._functions.softmax import log_softmax, softmax
+from jaxact._rows.metrics import TokenMetrics
 
 __all__ = [
     "Explanation",
     "Implementation",
     "OnlineSoftmax",
+    "TokenMetrics",
     "entropy",
     "explain",
     "hardmax",
     "linear_log_prob_and_entropy",
+    "linear_sigmoid_binary_cross_entropy",
     "linear_softmax_cross_entropy",
+    "linear_softmax_js_divergence",
+    "linear_softmax_kl_divergence",
     "log1mexp",
     "log_prob_and_entropy",
     "log_sigmoid",
@@ -37,6 +47,7 @@ __all__ = [
     "softmax",
     "softmax_cross_entropy",
     "softmax_cross_entropy_with_integer_labels",
+    "softmax_js_divergence",
     "softmax_kl_divergence",
     "softplus",
     "use_implementation",

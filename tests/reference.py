@@ -1,5 +1,7 @@
 """The textbook formulas, to be run in float64 and differentiated by JAX. No jaxact code."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -74,6 +76,50 @@ def log_prob_and_entropy(logits, labels, where=None, **options):
 def softmax_kl_divergence(logits, target_logits, axis=-1, where=None, temperature=1.0):
     log_p, log_q = (log_softmax(x, axis, where, temperature) for x in (logits, target_logits))
     return jnp.sum(jnp.exp(log_q) * (_finite(log_q) - _finite(log_p)), axis)
+
+
+def softmax_js_divergence(logits, target_logits, axis=-1, where=None, beta=0.5, temperature=1.0):
+    log_p, log_q = (log_softmax(x, axis, where, temperature) for x in (logits, target_logits))
+    p, q = jnp.exp(log_p), jnp.exp(log_q)
+    top = jax.lax.stop_gradient(_finite(jnp.maximum(log_p, log_q)))
+    mixture = beta * jnp.exp(log_q - top) + (1 - beta) * jnp.exp(log_p - top)
+    log_m = jnp.log(jnp.where(mixture > 0, mixture, 1.0))
+    of_p, of_q = (jnp.where(jnp.isfinite(each), each, top) - top - log_m for each in (log_p, log_q))
+    return jnp.sum(beta * q * of_q + (1 - beta) * p * of_p, axis)
+
+
+def _reduced(losses, token_weights, reduction):
+    weights = jnp.broadcast_to(token_weights, losses.shape)
+    total = jnp.sum(weights * losses)
+    return {"none": weights * losses, "sum": total, "mean": total / weights.sum()}[reduction]
+
+
+def _linear_divergence(
+    function, hidden, weights, target_hidden, target_weights, bias=0.0, target_bias=0.0,
+    token_weights=1.0, reduction="none", soft_cap=None, chunk_size=None, **options,
+):  # fmt: skip
+    both = hidden @ weights + bias, target_hidden @ target_weights + target_bias
+    losses = function(*(_capped(x, True, soft_cap) for x in both), **options)
+    return _reduced(losses, token_weights, reduction)
+
+
+linear_softmax_kl_divergence = functools.partial(_linear_divergence, softmax_kl_divergence)
+linear_softmax_js_divergence = functools.partial(_linear_divergence, softmax_js_divergence)
+
+
+def linear_sigmoid_binary_cross_entropy(
+    hidden,
+    weights,
+    labels,
+    bias=0.0,
+    token_weights=1.0,
+    reduction="none",
+    chunk_size=None,
+    **options,
+):
+    dense = (labels[..., None] == jnp.arange(weights.shape[1])).any(-2)
+    losses = sigmoid_binary_cross_entropy(hidden @ weights + bias, dense, **options).sum(-1)
+    return _reduced(losses, token_weights, reduction)
 
 
 def linear_softmax_cross_entropy(

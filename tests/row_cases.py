@@ -67,6 +67,9 @@ CASES = {
     "kl": lambda lib, d, x, other, t: lib.softmax_kl_divergence(
         x, other, where=d.where, temperature=t
     ),
+    "js": lambda lib, d, x, other, t, share: lib.softmax_js_divergence(
+        x, other, where=d.where, beta=share, temperature=t
+    ),
 }
 
 

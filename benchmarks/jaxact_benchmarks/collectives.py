@@ -4,6 +4,8 @@ Run as a module, it reports a vocabulary-parallel loss step on 2 to 8 CPU device
 """
 
 import functools
+import math
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +36,44 @@ def collectives(compiled: Any) -> list[Collective]:
         if instruction.opcode.removesuffix("-start") in _KINDS
         for array in instruction.results
     ]
+
+
+def bytes_sent(compiled: Any) -> float:
+    """What one device sends around a ring, counting each trip of every loop."""
+    computations = hlo.computations(compiled.as_text())
+
+    def of_computation(name: str) -> float:
+        sizes = {each.name: sum(r.bytes for r in each.results) for each in computations[name]}
+        total = 0.0
+        for each in computations[name]:
+            if each.opcode == "while":
+                (body,) = re.findall(r"body=%?([\w.-]+)", each.attributes)
+                (trips,) = re.findall(r'"known_trip_count":{"n":"(\d+)"', each.attributes)
+                total += int(trips) * of_computation(body)
+            elif branches := re.search(r"branch_computations=\{(.*?)\}", each.attributes):
+                total += max(map(of_computation, re.findall(r"[\w.-]+", branches[1])))
+            elif each.called:
+                total += of_computation(each.called)
+            elif (kind := each.opcode.removesuffix("-start")) in _KINDS:
+                others = _group_size(each.attributes) - 1
+                share = others / (others + 1)
+                factor = {"all-gather": others, "all-reduce": 2 * share, "collective-permute": 1}
+                total += factor.get(kind, share) * sum(map(sizes.__getitem__, each.operands))
+        return total
+
+    return of_computation("ENTRY")
+
+
+def _group_size(attributes: str) -> int:
+    """XLA writes the groups as a mesh and its axes, as a shape, or as lists."""
+    if mesh := re.search(r"replica_groups=mesh\[(.*?)\].*?\{(.*?)\}", attributes):
+        return math.prod(
+            int(n) for axis, n in re.findall(r"('\w+')=(\d+)", mesh[1]) if axis in mesh[2]
+        )
+    if shape := re.search(r"replica_groups=\[\d+,(\d+)\]", attributes):
+        return int(shape[1])
+    listed = re.search(r"replica_groups=\{\{(.*?)\}", attributes)
+    return len(listed[1].split(",")) if listed else 1
 
 
 def _bytes_crossing(library: Any, count: int, kind: AxisType, spec: PartitionSpec) -> int | str:

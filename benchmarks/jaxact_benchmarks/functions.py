@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,14 @@ def _peer_kl(x: Array, target: Array, axis: int, where: Array | None) -> Array:
     log_p, log_q = (jax.nn.log_softmax(each, axis, where) for each in (x, target))
     log_ratio = log_q - log_p if where is None else jnp.where(where, log_q - log_p, 0)
     return jnp.sum(jnp.exp(log_q) * log_ratio, axis)
+
+
+def _peer_js(x: Array, target: Array, axis: int, where: Array | None) -> Array:
+    log_p, log_q = (jax.nn.log_softmax(each, axis, where) for each in (x, target))
+    finite = [each if where is None else jnp.where(where, each, 0) for each in (log_p, log_q)]
+    log_m = jnp.logaddexp(*finite) - math.log(2)
+    terms = jnp.exp(log_p) * (finite[0] - log_m) + jnp.exp(log_q) * (finite[1] - log_m)
+    return 0.5 * jnp.sum(terms, axis)
 
 
 def _peer_hardmax(x: Array, axis: int, where: Array | None) -> Array:
@@ -99,6 +108,7 @@ FUNCTIONS = {
         jaxact.log_prob_and_entropy, _peer_log_prob_and_entropy, None, "labels"
     ),
     "KL divergence": _loss(jaxact.softmax_kl_divergence, _peer_kl, None, "logits"),
+    "JS divergence": _loss(jaxact.softmax_js_divergence, _peer_js, None, "logits"),
     "sigmoid": _elementwise(jaxact.sigmoid, jax.nn.sigmoid, lambda t, x: t.sigmoid(x)),
     "softplus": _elementwise(
         jaxact.softplus, jax.nn.softplus, lambda t, x: t.nn.functional.softplus(x)

@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import pathlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -17,43 +17,91 @@ from jaxact_benchmarks import offline_gpu, report
 from jaxact_benchmarks.harness import relative_error
 from jaxact_benchmarks.timing import time_programs
 
-Loss = Callable[[Array, Array, Array], Array]
+
+class Inputs(NamedTuple):
+    hidden: Array
+    weights: Array
+    labels: Array
+    teacher: tuple[Array, Array] | None
 
 
-def _losses() -> dict[str, Loss]:
-    def fused(hidden: Array, weights: Array, labels: Array, reduction: Any) -> Array:
-        total = jaxact.linear_softmax_cross_entropy(hidden, weights, labels, reduction=reduction)
-        return total.mean()
+Loss = Callable[[Inputs], Array]
 
-    losses: dict[str, Loss] = {
-        "optax": lambda h, w, y: optax.softmax_cross_entropy_with_integer_labels(h @ w, y).mean(),
-        'jaxact, "mean"': functools.partial(fused, reduction="mean"),
-        'jaxact, "none"': functools.partial(fused, reduction="none"),
-    }
+
+def _both_reductions(fused: Callable[..., Array]) -> dict[str, Loss]:
+    def loss(reduction: str, inputs: Inputs) -> Array:
+        return fused(inputs, reduction=reduction).mean()
+
+    return {f'jaxact, "{each}"': functools.partial(loss, each) for each in ("mean", "none")}
+
+
+def _cross_entropies() -> dict[str, Loss]:
+    def plain(i: Inputs) -> Array:
+        return optax.softmax_cross_entropy_with_integer_labels(
+            i.hidden @ i.weights, i.labels
+        ).mean()
+
+    def fused(i: Inputs, **keywords: Any) -> Array:
+        return jaxact.linear_softmax_cross_entropy(i.hidden, i.weights, i.labels, **keywords)
+
+    losses: dict[str, Loss] = {"optax": plain} | _both_reductions(fused)
+    losses["jaxact, (1024, 1024)"] = functools.partial(
+        fused, reduction="mean", chunk_size=(1024, 1024)
+    )
     if importlib.util.find_spec("tokamax"):
         import tokamax
 
-        losses["tokamax, chunked"] = lambda h, w, y: tokamax.linear_softmax_cross_entropy_loss(
-            h, y, w, reduction="mean", implementation="chunked_xla"
+        losses["tokamax, chunked"] = lambda i: tokamax.linear_softmax_cross_entropy_loss(
+            i.hidden, i.labels, i.weights, reduction="mean", implementation="chunked_xla"
         )
     return losses
 
 
-def _step(loss: Loss) -> Callable[[Any], Any]:
-    return lambda inputs: jax.value_and_grad(loss, (0, 1))(*inputs)
+def _distillations() -> dict[str, Loss]:
+    def plain(i: Any) -> Array:
+        log_p, log_q = (jax.nn.log_softmax(h @ w) for h, w in (i[:2], i.teacher))
+        return optax.losses.kl_divergence_with_log_targets(log_p, log_q).mean()
+
+    def fused(i: Any, **keywords: Any) -> Array:
+        return jaxact.linear_softmax_kl_divergence(i.hidden, i.weights, *i.teacher, **keywords)
+
+    return {"optax": plain} | _both_reductions(fused)
 
 
-def _inputs(tokens: int, features: int, classes: int, dtype: str) -> tuple[Array, Array, Array]:
-    keys = jax.random.split(jax.random.key(0), 3)
-    weights = jax.random.normal(keys[1], (features, classes), dtype) / features**0.5
-    return (
-        jax.random.normal(keys[0], (tokens, features), dtype),
-        weights,
-        jax.random.randint(keys[2], (tokens,), 0, classes),
-    )
+def _sigmoid_losses() -> dict[str, Loss]:
+    def plain(i: Inputs) -> Array:
+        labels = jax.nn.one_hot(i.labels, i.weights.shape[1], dtype=i.hidden.dtype)
+        return optax.sigmoid_binary_cross_entropy(i.hidden @ i.weights - 10, labels).sum(1).mean()
+
+    def fused(i: Inputs, **keywords: Any) -> Array:
+        return jaxact.linear_sigmoid_binary_cross_entropy(
+            i.hidden, i.weights, i.labels[:, None], bias=-10.0, **keywords
+        )
+
+    return {"optax": plain} | _both_reductions(fused)
 
 
-def _temporary_mib(loss: Loss, sizes: tuple[int, int, int, str], for_h100: bool) -> float:
+LOSSES = {"cross-entropy": _cross_entropies, "kl": _distillations, "sigmoid": _sigmoid_losses}
+
+
+def _step(loss: Loss) -> Callable[[Inputs], Any]:
+    def of_trained(trained: tuple[Array, Array], inputs: Inputs) -> Array:
+        return loss(inputs._replace(hidden=trained[0], weights=trained[1]))
+
+    return lambda inputs: jax.value_and_grad(of_trained)((inputs.hidden, inputs.weights), inputs)
+
+
+def _inputs(tokens: int, features: int, classes: int, dtype: str, with_teacher: bool) -> Inputs:
+    def projection(seed: int) -> tuple[Array, Array]:
+        keys = jax.random.split(jax.random.key(seed))
+        weights = jax.random.normal(keys[1], (features, classes), dtype) / features**0.5
+        return jax.random.normal(keys[0], (tokens, features), dtype), weights
+
+    labels = jax.random.randint(jax.random.key(2), (tokens,), 0, classes)
+    return Inputs(*projection(0), labels, projection(1) if with_teacher else None)
+
+
+def _temporary_mib(loss: Loss, sizes: tuple[Any, ...], for_h100: bool) -> float:
     inputs = jax.eval_shape(functools.partial(_inputs, *sizes))
     compiled: Any = (
         jax.jit(_step(loss)).lower(offline_gpu.placed(inputs) if for_h100 else inputs).compile()
@@ -61,23 +109,22 @@ def _temporary_mib(loss: Loss, sizes: tuple[int, int, int, str], for_h100: bool)
     return compiled.memory_analysis().temp_size_in_bytes / 2**20
 
 
-def _seconds(losses: dict[str, Loss], inputs: tuple[Array, Array, Array]) -> dict[str, float]:
+def _seconds(losses: dict[str, Loss], inputs: Inputs) -> dict[str, float]:
     steps = {name: jax.jit(_step(loss)) for name, loss in losses.items()}
-    expected = steps["optax"](inputs)
-    tolerance = 2e-3 if inputs[0].dtype == "float32" else 3e-2  # room for TF32, or optax's bfloat16
+    # There is room for TF32 products, or for optax's bfloat16 ones.
+    tolerance, expected = 2e-3 if inputs.hidden.dtype == "float32" else 3e-2, None
     for name, step in tqdm(steps.items(), "checking"):
-        if not (error := relative_error(step(inputs), expected)) < tolerance:
+        found = step(inputs)
+        expected = expected or found  # optax comes first
+        if not (error := relative_error(found, expected)) < tolerance:
             raise SystemExit(f"{name} differs from optax by {error:.1e}")
-    seconds = time_programs(steps, inputs, 0.0, warm=True)
-    if importlib.util.find_spec("torch") and jax.default_backend() != "tpu":
-        from jaxact_benchmarks import pytorch
-
-        seconds["PyTorch"] = pytorch.head_seconds(*inputs)
-    return seconds
+    del found, expected
+    return time_programs(steps, inputs, 0.0, warm=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m jaxact_benchmarks.head", description=__doc__)
+    parser.add_argument("--loss", choices=LOSSES, default="cross-entropy")
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--features", type=int, default=1024)
     parser.add_argument("--classes", type=int, default=131072)
@@ -88,8 +135,8 @@ def main() -> None:
     parser.add_argument("--output", type=pathlib.Path, default=pathlib.Path("results"))
     arguments = parser.parse_args()
     losses, rest, for_h100 = (
-        _losses(),
-        (arguments.features, arguments.classes, arguments.dtype),
+        LOSSES[arguments.loss](),
+        (arguments.features, arguments.classes, arguments.dtype, arguments.loss == "kl"),
         arguments.memory == "h100",
     )
     rows: dict[str, report.Record] = {
@@ -100,7 +147,13 @@ def main() -> None:
         for name, loss in tqdm(losses.items(), "compiling")
     }
     if not arguments.memory:
-        seconds = _seconds(losses, _inputs(arguments.tokens, *rest))
+        inputs = _inputs(arguments.tokens, *rest)
+        seconds = _seconds(losses, inputs)
+        has_torch = importlib.util.find_spec("torch") and jax.default_backend() != "tpu"
+        if has_torch and arguments.loss == "cross-entropy":
+            from jaxact_benchmarks import pytorch
+
+            seconds["PyTorch"] = pytorch.head_seconds(*inputs[:3])
         for name, elapsed in seconds.items():
             rows.setdefault(name, {}).update(
                 {"seconds": elapsed, "over optax": elapsed / seconds["optax"]}

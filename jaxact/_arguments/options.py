@@ -27,6 +27,7 @@ class Range(NamedTuple):
 
 _POSITIVE = Range("positive and finite", lambda value: (value > 0) & (value < math.inf))
 _FRACTION = Range("between 0 and 1", lambda value: (value >= 0) & (value <= 1))
+_SHARE = Range("above 0 and below 1", lambda value: (value > 0) & (value < 1))
 _NOT_NEGATIVE = Range("at least 0 and finite", lambda value: (value >= 0) & (value < math.inf))
 _FLOAT32 = np.finfo(np.float32)
 
@@ -44,6 +45,12 @@ class Option(NamedTuple):
         if self.allowed and not is_traced and getattr(value, "is_fully_addressable", True):
             self._check(self.allowed, value)
         return value
+
+    def required(self, value: ArrayLike) -> Any:
+        """`checked`, for an option that cannot be off."""
+        if value is None:
+            raise TypeError(f"`{self.name}` must be a number or an array; got None.")
+        return self.checked(value)
 
     def _check(self, allowed: Range, value: Any) -> None:
         # A Python number is compared as it is, since NumPy would double an eager call's time.
@@ -77,5 +84,6 @@ Z_LOSS = Option("z_loss", _NOT_NEGATIVE)
 CLASS_WEIGHTS = Option("class_weights")
 TOKEN_WEIGHTS = Option("token_weights")
 POS_WEIGHT = Option("pos_weight")
+BETA = Option("beta", _SHARE)
 ALPHA = Option("alpha", _FRACTION)
 GAMMA = Option("gamma", _NOT_NEGATIVE)

@@ -32,7 +32,10 @@ def row_operation(program: RowProgram, call: Call, fixed: Tile, linear: Tile | N
     operands = fixed | linear
     check_declared(operands)
     working = working_dtype(operands[main_operand(operands)].dtype)
-    results = [Slot(name, False, working) for name in program.row_outputs()]
+    results = [
+        Slot(name, False, jnp.dtype(jnp.int32) if name in program.integer_outputs else working)
+        for name in program.row_outputs()
+    ]
     results += [
         Slot(name, True, operands[like].dtype) for name, like in program.class_outputs().items()
     ]

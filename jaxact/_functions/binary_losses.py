@@ -186,6 +186,13 @@ def _backward(is_focal: bool, step: Backward[_Operands, Array]) -> _Operands:
 _rule = differentiable(_forward, _backward)
 
 
+def binary_cross_entropy(
+    x: Array, labels: Array, where: Array | None, pos_weight: Array | None
+) -> Array:
+    """The loss of checked operands of one rank, on one device."""
+    return _rule(False, _Operands(x, labels, where, pos_weight))
+
+
 @compiled
 def _loss(
     is_focal: bool,

@@ -1,5 +1,8 @@
 """Softmax cross-entropy, for dense and for integer labels."""
 
+import functools
+from typing import Any, Literal, overload
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -28,6 +31,7 @@ from jaxact._dispatch.settings import Implementation
 from jaxact._rows.composed import from_normalised, log_softmax_of
 from jaxact._rows.label_losses import label_loss, loss_statistics, weighted_cross_entropy
 from jaxact._rows.labels import locate_labels
+from jaxact._rows.metrics import TokenMetrics, local_prediction, token_metrics
 from jaxact._rows.records import Logits
 from jaxact._rows.sharding import on_shards, shard_total
 from jaxact._rows.statistics import statistics
@@ -110,6 +114,7 @@ def _row_products(call: Call, left: Array, right: Array) -> Array:
     return jnp.expand_dims(products, call.axes)
 
 
+@overload
 def softmax_cross_entropy_with_integer_labels(
     logits: ArrayLike,
     labels: ArrayLike,
@@ -122,9 +127,47 @@ def softmax_cross_entropy_with_integer_labels(
     class_weights: ArrayLike | None = None,
     temperature: ArrayLike = ONE,
     soft_cap: ArrayLike | None = None,
+    return_aux: Literal[False] = False,
     implementation: Implementation = "auto",
     axis_name: AxisName = None,
-) -> Array:
+) -> Array: ...
+
+
+@overload
+def softmax_cross_entropy_with_integer_labels(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    axis: Axis = -1,
+    where: ArrayLike | None = None,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: ArrayLike = ZERO,
+    z_loss: ArrayLike = ZERO,
+    class_weights: ArrayLike | None = None,
+    temperature: ArrayLike = ONE,
+    soft_cap: ArrayLike | None = None,
+    return_aux: Literal[True],
+    implementation: Implementation = "auto",
+    axis_name: AxisName = None,
+) -> tuple[Array, TokenMetrics]: ...
+
+
+def softmax_cross_entropy_with_integer_labels(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    axis: Axis = -1,
+    where: ArrayLike | None = None,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: ArrayLike = ZERO,
+    z_loss: ArrayLike = ZERO,
+    class_weights: ArrayLike | None = None,
+    temperature: ArrayLike = ONE,
+    soft_cap: ArrayLike | None = None,
+    return_aux: bool = False,
+    implementation: Implementation = "auto",
+    axis_name: AxisName = None,
+) -> Array | tuple[Array, TokenMetrics]:
     """`-log_softmax(logits)[label]` for each example, in at least float32.
 
     A negative label, or one on a masked class, is padding: its loss and gradient are 0. A label
@@ -139,6 +182,7 @@ def softmax_cross_entropy_with_integer_labels(
         z_loss: Adds `z_loss * logsumexp**2`.
         class_weights: One weight per class, as `weight` in PyTorch's `cross_entropy`.
         soft_cap: Replaces each logit by `soft_cap * tanh(logit / soft_cap)`, before `temperature`.
+        return_aux: Whether to return `(loss, TokenMetrics)`, for logging.
         axis, temperature, implementation, axis_name: As for `softmax`.
 
     >>> logits = jnp.array([[2.0, 0.0], [2.0, 0.0]])
@@ -154,24 +198,31 @@ def softmax_cross_entropy_with_integer_labels(
         CLASS_WEIGHTS.checked(class_weights),
     )
     settings = settings_for(logits, axis, implementation, axis_name)
-    return _integer(settings, logits, labels, where, options)
+    return _integer((settings, bool(return_aux)), logits, labels, where, options)
 
 
 @compiled
 def _integer(
-    settings: Settings,
+    static: tuple[Settings, bool],
     logits: ArrayLike,
     labels: ArrayLike,
     where: ArrayLike | None,
     options: LabelOptions,
-) -> Array:
+) -> Array | tuple[Array, TokenMetrics]:
+    settings, return_aux = static
     call, operands = label_operands(_INTEGER, settings, logits, labels, where, options)
-    return on_shards(_integer_on_shard, call, operands).squeeze(call.axes)
+    results = on_shards(functools.partial(_integer_on_shard, return_aux), call, operands)
+    return jax.tree.map(lambda each: each.squeeze(call.axes), results)
 
 
-def _integer_on_shard(call: Call, operands: LabelOperands) -> Array:
+def _integer_on_shard(return_aux: bool, call: Call, operands: LabelOperands) -> Any:
     logits, label, class_weights, options = operands
-    labels = locate_labels(call, label, logits.x.shape[call.axes[0]], logits.where, class_weights)
+    classes, inverse_temperature = logits.x.shape[call.axes[0]], logits.inverse_temperature
+    labels = locate_labels(call, label, classes, logits.where, class_weights)
     program = loss_statistics(options)
     values = statistics(call, logits, program, gap_weights=class_weights, labels=labels)
-    return label_loss(values, logits.inverse_temperature, labels, options)
+    loss = label_loss(values, inverse_temperature, labels, options)
+    if not return_aux:
+        return loss
+    local = local_prediction(call, logits)
+    return loss, token_metrics(call, values, inverse_temperature, labels, options, local, classes)

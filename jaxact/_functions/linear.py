@@ -1,18 +1,21 @@
 """The language-model head: projection and loss together, never holding all the logits."""
 
-import math
-import numbers
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, overload
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jaxact._arguments.arrays import with_rank
-from jaxact._arguments.calls import AxisName, Settings, compiled, settings_for
-from jaxact._arguments.head import head_arguments
+from jaxact._arguments.calls import AxisName, compiled
+from jaxact._arguments.head import (
+    ChunkSize,
+    HeadSettings,
+    Projection,
+    Reduction,
+    head_batch,
+    head_settings,
+    token_labels,
+)
 from jaxact._arguments.labels import LabelOptions
 from jaxact._arguments.options import (
     CLASS_WEIGHTS,
@@ -26,21 +29,67 @@ from jaxact._arguments.options import (
 )
 from jaxact._dispatch.call import Call, RowFunction
 from jaxact._dispatch.settings import Implementation
-from jaxact._rows.head import (
-    Head,
-    HeadOperands,
-    projected_statistics,
-    projected_total,
-    token_losses,
-)
-from jaxact._rows.label_losses import label_log_prob_and_entropy, loss_statistics
+from jaxact._head.objectives import Objective, projected_total
+from jaxact._head.products import AllLogits
+from jaxact._head.records import Operands
+from jaxact._head.reductions import loss_factor, reduced
+from jaxact._head.shards import Batch, on_token_shards
+from jaxact._head.statistics import Summary, projected_statistics, tile_statistics
+from jaxact._rows.label_losses import label_log_prob_and_entropy, label_loss, loss_statistics
+from jaxact._rows.metrics import Prediction, TokenMetrics, token_metrics
+from jaxact._rows.records import RowStatistics
 from jaxact._rows.statistics import WITH_MEAN_GAP, whole_rows
-from jaxact._rows.token_shards import for_each_token, sum_over_tokens
-from jaxact_kernels.maths.precision import working_dtype
-from jaxact_kernels.maths.statistics import Statistics
 
 _CROSS_ENTROPY = RowFunction("linear_softmax_cross_entropy", makes_logits=True)
 _WITH_LOG_PROB = RowFunction("linear_log_prob_and_entropy", makes_logits=True)
+
+
+@overload
+def linear_softmax_cross_entropy(
+    hidden: ArrayLike,
+    weights: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    token_weights: ArrayLike | None = None,
+    reduction: Reduction = "none",
+    precision: PrecisionLike = None,
+    chunk_size: ChunkSize = None,
+    where: ArrayLike | None = None,
+    ignore_index: int | None = None,
+    label_smoothing: ArrayLike = ZERO,
+    z_loss: ArrayLike = ZERO,
+    class_weights: ArrayLike | None = None,
+    temperature: ArrayLike = ONE,
+    soft_cap: ArrayLike | None = None,
+    return_aux: Literal[False] = False,
+    implementation: Implementation = "auto",
+    axis_name: AxisName = None,
+) -> Array: ...
+
+
+@overload
+def linear_softmax_cross_entropy(
+    hidden: ArrayLike,
+    weights: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    token_weights: ArrayLike | None = None,
+    reduction: Reduction = "none",
+    precision: PrecisionLike = None,
+    chunk_size: ChunkSize = None,
+    where: ArrayLike | None = None,
+    ignore_index: int | None = None,
+    label_smoothing: ArrayLike = ZERO,
+    z_loss: ArrayLike = ZERO,
+    class_weights: ArrayLike | None = None,
+    temperature: ArrayLike = ONE,
+    soft_cap: ArrayLike | None = None,
+    return_aux: Literal[True],
+    implementation: Implementation = "auto",
+    axis_name: AxisName = None,
+) -> tuple[Array, TokenMetrics]: ...
 
 
 def linear_softmax_cross_entropy(
@@ -50,9 +99,9 @@ def linear_softmax_cross_entropy(
     *,
     bias: ArrayLike | None = None,
     token_weights: ArrayLike | None = None,
-    reduction: Literal["none", "sum", "mean"] = "none",
+    reduction: Reduction = "none",
     precision: PrecisionLike = None,
-    chunk_size: int | None = None,
+    chunk_size: ChunkSize = None,
     where: ArrayLike | None = None,
     ignore_index: int | None = None,
     label_smoothing: ArrayLike = ZERO,
@@ -60,9 +109,10 @@ def linear_softmax_cross_entropy(
     class_weights: ArrayLike | None = None,
     temperature: ArrayLike = ONE,
     soft_cap: ArrayLike | None = None,
+    return_aux: bool = False,
     implementation: Implementation = "auto",
     axis_name: AxisName = None,
-) -> Array:
+) -> Array | tuple[Array, TokenMetrics]:
     """The integer-label cross-entropy of `hidden @ weights + bias`, one chunk of tokens at a time.
 
     Logits and gradient sums are at least float32. Labels, padding and the remaining options are
@@ -72,21 +122,21 @@ def linear_softmax_cross_entropy(
         hidden: Shape `(..., features)`.
         weights: Shape `(features, classes)`; for tied embeddings, `embedding.T`.
         labels: Class indices of shape `(...)`.
-        bias: Shape `(classes,)`.
+        bias: A scalar, or shape `(classes,)`.
         token_weights: A factor on each token's loss. With 0, the label may be anything.
         reduction: "mean" divides the sum by that of token weight times class weight over the
             tokens that are not padding, and is 0 if that is. Under `jax.grad`, "sum" and "mean"
             take three matrix products where "none" takes four.
         precision: That of the matrix products, as in `jax.lax.dot`.
-        chunk_size: The most tokens in a chunk. By default a chunk has up to 2**26 logits.
+        chunk_size: The most tokens in a chunk, or the most tokens and classes in a tile. With the
+            pair, memory does not grow with the classes, and every reduction takes four products.
         where: Shape `(classes,)`; False removes a class, such as one that pads the vocabulary.
+        return_aux: Whether to return `(loss, TokenMetrics)`. It takes no further product.
 
     >>> hidden, weights = jnp.ones((3, 8)), jnp.zeros((8, 100))
     >>> print(jaxact.linear_softmax_cross_entropy(hidden, weights, jnp.array([4, 7, -100])))
     [4.605 4.605 0.   ]
     """
-    if reduction not in ("none", "sum", "mean"):
-        raise ValueError(f"`reduction` must be 'none', 'sum' or 'mean'; got {reduction!r}.")
     options = LabelOptions(
         ignore_index,
         TEMPERATURE.checked(temperature),
@@ -96,10 +146,10 @@ def linear_softmax_cross_entropy(
         CLASS_WEIGHTS.checked(class_weights),
         TOKEN_WEIGHTS.checked(token_weights),
     )
-    settings = _HeadSettings(
-        settings_for(hidden, -1, implementation, axis_name), precision, _checked_size(chunk_size)
+    settings = head_settings(hidden, implementation, axis_name, precision, chunk_size, reduction)
+    return _cross_entropy(
+        (settings, bool(return_aux)), hidden, weights, bias, labels, where, options
     )
-    return _cross_entropy((settings, reduction), hidden, weights, labels, bias, where, options)
 
 
 def linear_log_prob_and_entropy(
@@ -109,7 +159,7 @@ def linear_log_prob_and_entropy(
     *,
     bias: ArrayLike | None = None,
     precision: PrecisionLike = None,
-    chunk_size: int | None = None,
+    chunk_size: ChunkSize = None,
     where: ArrayLike | None = None,
     ignore_index: int | None = None,
     temperature: ArrayLike = ONE,
@@ -129,69 +179,58 @@ def linear_log_prob_and_entropy(
     options = LabelOptions(
         ignore_index, TEMPERATURE.checked(temperature), SOFT_CAP.checked(soft_cap)
     )
-    settings = _HeadSettings(
-        settings_for(hidden, -1, implementation, axis_name), precision, _checked_size(chunk_size)
-    )
-    return _log_prob_and_entropy(settings, hidden, weights, labels, bias, where, options)
+    settings = head_settings(hidden, implementation, axis_name, precision, chunk_size)
+    return _log_prob_and_entropy(settings, hidden, weights, bias, labels, where, options)
 
 
-class _HeadSettings(NamedTuple):
-    rows: Settings
-    precision: PrecisionLike
-    chunk_size: int | None
-
-    def head(self, call: Call, program: Statistics) -> Head:
-        return Head(call, program, self.precision, self.chunk_size)
-
-
-def _checked_size(chunk_size: int | None) -> int | None:
-    if chunk_size is None:
-        return None
-    if not isinstance(chunk_size, numbers.Integral) or chunk_size < 1:
-        raise ValueError(f"`chunk_size` must be a positive static int or None; got {chunk_size!r}.")
-    return int(chunk_size)
+def _batch(function: RowFunction, settings: HeadSettings, *arguments: Any) -> tuple[Call, Batch]:
+    *projection, labels, where, options = arguments
+    rows, batch = head_batch(function, settings, {"": Projection(*projection)}, where, options)
+    return rows.call, batch._replace(label=token_labels(rows, labels, options.ignore_index))
 
 
 @compiled
-def _cross_entropy(static: tuple[_HeadSettings, str], *arguments: Any) -> Array:
-    settings, reduction = static
-    call, batch = head_arguments(_CROSS_ENTROPY, settings.rows, *arguments)
-    program = loss_statistics(batch.options)
+def _cross_entropy(static: tuple[HeadSettings, bool], *arguments: Any) -> Any:
+    settings, return_aux = static
+    call, batch = _batch(_CROSS_ENTROPY, settings, *arguments)
 
-    def losses(call: Call, operands: HeadOperands) -> Array:
-        head = settings.head(call, program)
-        return token_losses(head, operands.tokens, projected_statistics(head, operands))
+    def body(call: Call, operands: Operands) -> tuple[Array, TokenMetrics | None]:
+        summary = Summary(settings.head(call), loss_statistics(batch.options), return_aux)
+        # With the classes split, a token's loss is not known until all of them have been seen.
+        if settings.reduction == "none" or call.axis_name or summary.head.most_classes:
+            return _losses(summary, operands, *projected_statistics(summary, operands))
 
-    def total(call: Call, operands: HeadOperands) -> Array:
-        # With the classes sharded, a token's loss is not known until all its chunks are done.
-        if call.axis_name:
-            return losses(call, operands)
-        return projected_total(settings.head(call, program), operands)
+        def of_chunk(logits: AllLogits, chunk: Operands, _: Array) -> Any:
+            return _losses(summary, chunk, *tile_statistics(summary, logits[0], chunk))
 
-    if reduction == "none":
-        return for_each_token(losses, call, batch)
-    if reduction == "mean":
-        # Divided beforehand, so that the gradients need no second array to be scaled into.
-        weight = sum_over_tokens(_token_weight, call, batch)
-        factor = with_rank(1.0 / jnp.where(weight == 0.0, 1.0, weight), batch.label.ndim)
-        batch = batch._replace(mean_factor=jnp.where(weight == 0.0, 0.0, factor))
-    return sum_over_tokens(total, call, batch)
+        return projected_total(Objective(summary.head, of_chunk, needs_whole_rows=True), operands)
+
+    loss, metrics = reduced(body, call, batch, settings.reduction)
+    return (loss, metrics) if return_aux else loss
 
 
-def _token_weight(_: Call, operands: HeadOperands) -> Array:
-    tokens = operands.tokens
-    factors = jax.tree.leaves((tokens.options.token_weights, tokens.labels.weight))
-    one = jnp.ones((), working_dtype(tokens.hidden.dtype))
-    return math.prod((jnp.where(tokens.labels.kept, f, 0.0) for f in [one, *factors]), start=one)
+def _losses(
+    summary: Summary, operands: Operands, local: RowStatistics, prediction: Prediction | None
+) -> tuple[Array, TokenMetrics | None]:
+    tokens, call = operands.tokens, summary.head.call
+    assert tokens.labels is not None
+    values = whole_rows(call, summary.program, local, tokens.inverse_temperature, tokens.labels)
+    given = values, tokens.inverse_temperature, tokens.labels
+    losses = label_loss(*given, tokens.options._replace(token_weights=loss_factor(tokens)))
+    if prediction is None:
+        return losses, None
+    classes = operands.vocabulary.weights[0].shape[1]
+    return losses, token_metrics(call, *given, tokens.options, prediction, classes)
 
 
 @compiled
-def _log_prob_and_entropy(settings: _HeadSettings, *arguments: Any) -> tuple[Array, Array]:
-    def both(call: Call, operands: HeadOperands) -> tuple[Array, Array]:
-        _, labels, inverse_temperature, *_ = operands.tokens
-        local = projected_statistics(settings.head(call, WITH_MEAN_GAP), operands)
+def _log_prob_and_entropy(settings: HeadSettings, *arguments: Any) -> tuple[Array, Array]:
+    def both(call: Call, operands: Operands) -> tuple[None, tuple[Array, Array]]:
+        labels, inverse_temperature = operands.tokens.labels, operands.tokens.inverse_temperature
+        assert labels is not None
+        local, _ = projected_statistics(Summary(settings.head(call), WITH_MEAN_GAP), operands)
         values = whole_rows(call, WITH_MEAN_GAP, local, inverse_temperature, labels)
-        return label_log_prob_and_entropy(values, inverse_temperature, labels)
+        return None, label_log_prob_and_entropy(values, inverse_temperature, labels)
 
-    call, batch = head_arguments(_WITH_LOG_PROB, settings.rows, *arguments)
-    return for_each_token(both, call, batch, masked_is_padding=False)
+    call, batch = _batch(_WITH_LOG_PROB, settings, *arguments)
+    return on_token_shards(both, call, batch, masked_is_padding=False)[1]

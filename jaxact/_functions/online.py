@@ -14,7 +14,7 @@ from jaxact._arguments.calls import Axis, AxisName, Settings, compiled, settings
 from jaxact._arguments.logits import as_logits, rows_of
 from jaxact._dispatch.call import RowFunction
 from jaxact._dispatch.settings import Implementation
-from jaxact._rows.linear_call import recomputed
+from jaxact._rows.opaque_call import recomputed
 from jaxact._rows.records import RowStatistics, as_tile
 from jaxact._rows.sharding import on_shards
 from jaxact._rows.statistics import NORMALISER, log_normaliser, statistics

@@ -15,12 +15,11 @@ from jaxact._dispatch.call import Call, RowFunction
 from jaxact._dispatch.primitive import row_operation
 from jaxact._dispatch.settings import Implementation
 from jaxact._functions.complex import complex_softmax
-from jaxact._rows.composed import from_normalised, log_softmax_of, temperature_gradient
+from jaxact._rows.composed import from_normalised, log_softmax_of, softmax_of, temperature_gradient
 from jaxact._rows.derivatives import Backward, differentiable
 from jaxact._rows.records import Logits, RowStatistics, as_tile
 from jaxact._rows.sharding import on_shards
 from jaxact._rows.statistics import local_statistics
-from jaxact_kernels.maths.logits import probabilities
 from jaxact_kernels.maths.operands import Tile
 from jaxact_kernels.maths.precision import narrow
 from jaxact_kernels.maths.softmax import LogSoftmax, LogSoftmaxGradient, Softmax, SoftmaxGradient
@@ -67,7 +66,7 @@ def _softmax(
 
 def _softmax_on_shard(call: Call, logits: Logits) -> Array:
     if call.axis_name:
-        return from_normalised(probabilities, call, logits)
+        return from_normalised(softmax_of, call, logits)
     return _softmax_rule(call, logits)
 
 
@@ -78,7 +77,7 @@ def _softmax_forward(call: Call, logits: Logits) -> Array:
 def _softmax_backward(call: Call, step: Backward[Logits, Array]) -> Any:
     tile = as_tile(y=step.saved, inverse_temperature=step.operands.inverse_temperature)
     dx = row_operation(SoftmaxGradient(), call, tile, {"y_cotangent": step.cotangents})["dx"]
-    return _gradients(probabilities, call, step, step.cotangents, dx)
+    return _gradients(softmax_of, call, step, step.cotangents, dx)
 
 
 _softmax_rule = differentiable(_softmax_forward, _softmax_backward)

@@ -12,10 +12,10 @@ from jax import Array
 from jaxact._dispatch.call import Call
 from jaxact._dispatch.primitive import vary_alike
 from jaxact._rows.arithmetic import constant_where
-from jaxact._rows.linear_call import recomputed
+from jaxact._rows.opaque_call import recomputed
 from jaxact._rows.records import Logits, RowStatistics, as_tile
 from jaxact._rows.statistics import local_statistics, log_total, statistics
-from jaxact_kernels.maths.logits import is_empty, locate, logits, scaled
+from jaxact_kernels.maths.logits import is_empty, locate, logits, probabilities, scaled
 from jaxact_kernels.maths.operands import Tile
 from jaxact_kernels.maths.precision import widen, widen_as_rounded
 from jaxact_kernels.maths.softmax import log_probabilities
@@ -24,13 +24,15 @@ from jaxact_kernels.maths.softmax import log_probabilities
 def normalised(call: Call, logits: Logits, known: RowStatistics | None = None) -> Tile:
     """The logits as a tile, with a differentiable "max", "rest" and "log_total"."""
     values = statistics(call, logits, known=known)
-    tile = as_tile(logits, max=values.max, rest=values.rest, log_total=log_total(values))
-    # If left until after a broadcast, this would sum a full-size gradient over the shards.
-    return vary_alike(tile)
+    return as_tile(logits, max=values.max, rest=values.rest, log_total=log_total(values))
 
 
 def from_normalised(formula: Callable[..., Array], call: Call, *all_logits: Logits) -> Array:
-    """`formula` of each set of logits, `normalised`. Its backward pass saves only those."""
+    """`formula` of each set of logits, `normalised`. Its backward pass saves only those.
+
+    Before it broadcasts a value per row, `formula` must mark it with `vary_alike`. JAX would do so
+    afterwards, and sum a full-size gradient over the shards.
+    """
     known = [local_statistics(call, jax.lax.stop_gradient(each)) for each in all_logits]
 
     @recomputed
@@ -43,19 +45,26 @@ def from_normalised(formula: Callable[..., Array], call: Call, *all_logits: Logi
 
 
 def temperature_gradient(
-    formula: Callable[..., Array], call: Call, cotangent: Array, *all_logits: Logits
+    formula: Callable[[Tile], Array], call: Call, cotangent: Array, logits: Logits
 ) -> Array:
-    """The gradient of `from_normalised` in the inverse temperature, which all the logits share."""
+    """The gradient of `from_normalised` in the inverse temperature."""
 
     def at(inverse_temperature: Array) -> Array:
-        moved = (each._replace(inverse_temperature=inverse_temperature) for each in all_logits)
-        return from_normalised(formula, call, *moved)
+        return from_normalised(
+            formula, call, logits._replace(inverse_temperature=inverse_temperature)
+        )
 
-    return jax.vjp(at, all_logits[0].inverse_temperature)[1](widen(cotangent))[0]
+    return jax.vjp(at, logits.inverse_temperature)[1](widen(cotangent))[0]
+
+
+def softmax_of(tile: Tile) -> Array:
+    """The probabilities of a `normalised` tile, safe to differentiate to any order."""
+    return probabilities(vary_alike(tile))
 
 
 def log_softmax_of(tile: Tile) -> Array:
     """The log-probabilities of a `normalised` tile, safe to differentiate to any order."""
+    tile = vary_alike(tile)
     classes = locate(tile)
     # At -inf the derivative in the logits is still defined, but not that in the temperature.
     impossible = scaled(logits(tile) - tile["max"], jax.lax.stop_gradient(tile))

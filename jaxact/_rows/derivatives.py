@@ -8,10 +8,10 @@ from typing import Any, Generic, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxact._dispatch.primitive import vary_alike
-from jaxact._rows.linear_call import linear_call, recomputed
+from jaxact._rows.opaque_call import recomputed, transposed_call
 from jaxact_kernels.maths.precision import widen
 
 Static = TypeVar("Static")
@@ -38,16 +38,18 @@ def differentiable(
     forward: Callable[[Static, Operands], Outputs],
     backward: Callable[[Static, Backward[Operands, Outputs]], Any],
     saving: Callable[[Static, Operands, Any], tuple[Outputs, Any]] | None = None,
+    has_aux: bool = False,
 ) -> Callable[[Static, Operands], Outputs]:
     """`forward`, differentiated by `backward`; forward mode is the transpose of that.
 
     `backward` returns a pytree like the operands. A gradient may be None for zero, and may come
     at the broadcast shape and in the working dtype. `saving`, if given, replaces `forward` under
-    differentiation, and also returns what to save.
+    differentiation, and also returns what to save. With `has_aux`, the outputs are a pair whose
+    second part has no derivative.
 
-    Neither pass may hold a collective: its gradient would be wrong without `check_vma`. And under
-    vmap a tangent is mapped if any operand is, and JAX needs its output to match, so an output
-    that ignores an operand goes through `mapped_like`.
+    A hand-written pass may hold no collective: its gradient would be wrong without `check_vma`. And
+    under vmap a tangent is mapped if any operand is, and JAX needs its output to match, so an
+    output that ignores an operand goes through `mapped_like`.
     """
 
     def function(static: Static, operands: Operands) -> Outputs:
@@ -56,16 +58,20 @@ def differentiable(
             return forward(static, operands)
 
         @functools.partial(with_rule.defjvp, symbolic_zeros=True)
-        def rule(primals: tuple[Operands], tangents: tuple[Any]) -> tuple[Outputs, Outputs]:
+        def rule(primals: tuple[Operands], tangents: tuple[Any]) -> tuple[Any, Any]:
             # Only perturbed operands: a tangent of zeros could meet an infinity.
             wanted = jax.tree.map(_is_perturbed, tangents[0])
             moved, fixed = split(primals[0], wanted)
-            outputs, pullback = jax.vjp(lambda moved: reverse(wanted)(moved, fixed), moved)
 
-            def push_forward(tangents: Any) -> Outputs:
-                return jax.linear_transpose(pullback, outputs)((tangents,))[0]
+            def with_aux(moved: Any) -> Any:
+                outputs = reverse(wanted)(moved, fixed)
+                return outputs if has_aux else (outputs, None)
 
-            return outputs, linear_call(push_forward, split(tangents[0], wanted)[0])
+            outputs, pullback, aux = jax.vjp(with_aux, moved, has_aux=True)
+            pushed = transposed_call(pullback, outputs, split(tangents[0], wanted)[0])
+            if not has_aux:
+                return outputs, pushed
+            return (outputs, aux), (pushed, zero_from_primal(aux, symbolic_zeros=True))
 
         def reverse(wanted: Any) -> Callable[[Any, Any], Outputs]:
             def save(moved: Any, fixed: Any) -> tuple[Outputs, tuple[Operands, Any]]:

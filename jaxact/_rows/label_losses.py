@@ -1,7 +1,9 @@
 """What follows from a row's statistics and its label. The fused linear functions share these."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxact._rows.arithmetic import apply_weight, constant_where
 from jaxact._rows.records import Labels, LossOptions, RowStatistics
@@ -26,7 +28,7 @@ def label_loss(
         spread = weighted_cross_entropy(values, inverse_temperature, each_class)
         loss = apply_weight(1.0 - smoothing, loss) + spread
     if options.z_loss is not None:
-        log_normaliser = apply_weight(inverse_temperature, _peak(values)) + log_total(values)
+        log_normaliser = scaled_log_normaliser(values, inverse_temperature)
         loss += apply_weight(apply_weight(options.z_loss, log_normaliser), log_normaliser)
     if options.token_weights is not None:
         # A token without weight is padding, whatever its label holds.
@@ -57,6 +59,19 @@ def weighted_cross_entropy(
     weight = apply_weight(factor, values.winner_weight + values.other_weight)
     distance = apply_weight(factor, values.weighted_distance)
     return weight * log_total(values) - apply_weight(inverse_temperature, distance)
+
+
+def scaled_log_normaliser(values: RowStatistics, inverse_temperature: Array | None) -> Array:
+    """The logsumexp of the logits over the temperature, and 0 for an empty row."""
+    return apply_weight(inverse_temperature, _peak(values)) + log_total(values)
+
+
+def example_weight(kept: Array, dtype: DTypeLike, *factors: Array | None) -> Array:
+    """What each example counts for in a mean: the product of the factors that are on, or 0."""
+    weight = kept.astype(dtype)
+    for factor in jax.tree.leaves(factors):
+        weight *= jnp.where(kept, factor, 0.0)
+    return weight
 
 
 def _peak(values: RowStatistics) -> Array:

@@ -36,3 +36,10 @@ def locate_labels(
     if class_weights is not None:
         weight = shard_total(at_label(class_weights, column, call), call)
     return Labels(column, counts & ~past_end, counts & past_end, on_masked_class, weight)
+
+
+def locate_positives(call: Call, positives: Array, classes: int, counts: Array) -> Labels:
+    """`locate_labels` for a list of classes in each row, which is padding unless it `counts`."""
+    past_end = jnp.any(positives >= classes * shard_count(call), -1, keepdims=True)
+    columns = jnp.maximum(positives, -1) - shard_index(call) * classes
+    return Labels(columns, counts & ~past_end, counts & past_end, None, None)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxact._dispatch.call import Call
-from jaxact._rows.linear_call import recomputed
+from jaxact._rows.opaque_call import recomputed
 from jaxact_kernels.maths.precision import widen
 
 Operands = TypeVar("Operands")
@@ -75,13 +75,13 @@ def on_shards(
 
     def on_shard(operands: Operands) -> Outputs:
         outputs = body(local, jax.tree.map(_reduced_as_varying, operands))
-        return jax.tree.map(lambda output: _first_copy(output, tuple(only_reduced)), outputs)
+        return jax.tree.map(lambda output: first_copy(output, tuple(only_reduced)), outputs)
 
     if any(jax.typeof(array).manual_axis_type.varying for array in arrays):
         # JAX (to 0.12.2) cannot pass a residual out of a nested shard_map if it varies over the
         # outer one.
         on_shard = recomputed(on_shard)
-    rank = max(len(layout) for layout in layouts if None not in layout)
+    rank = -min((axis for layout in layouts for axis in layout if axis is not None), default=0)
     kept = [axis if per_class or axis not in call.axes else None for axis in range(-rank, 0)]
     out_spec = PartitionSpec(*map(splits.get, kept))
     outputs = jax.shard_map(
@@ -102,11 +102,11 @@ def _reduced_as_varying(array: Array) -> Array:
     return jax.lax.pcast(array, reduced, to="varying") if reduced else array
 
 
-def _first_copy(array: Array, axes: tuple[Hashable, ...]) -> Array:
+def first_copy(array: Array, axes: tuple[Hashable, ...]) -> Array:
     """One of the equal results that the devices along `axes` have found."""
     if not axes:
         return array
-    own = jnp.where(jax.lax.axis_index(axes) == 0, widen(array), 0.0)
+    own = jnp.where(jax.lax.axis_index(axes) == 0, widen(array), 0)
     return jax.lax.psum(own, axes).astype(array.dtype)
 
 

@@ -32,7 +32,7 @@ NORMALISER = Statistics()
 WITH_MEAN_GAP = Statistics(mean_gap=True)
 
 
-class _Operands(NamedTuple):
+class StatisticsOperands(NamedTuple):
     logits: Logits
     gap_weights: Array | None
     label: Array | None
@@ -40,9 +40,12 @@ class _Operands(NamedTuple):
     known: RowStatistics | None
 
 
-def _forward(static: tuple[Call, Statistics], operands: _Operands) -> RowStatistics:
+def statistics_forward(
+    static: tuple[Call, Statistics], operands: StatisticsOperands
+) -> RowStatistics:
     (call, program), logits = static, operands.logits
     tile = as_tile(logits, gap_weights=operands.gap_weights)
+    program = dataclasses.replace(program, has_cap=logits.soft_cap is not None)
     values = operands.known or RowStatistics(**row_operation(program, call, tile))
     if operands.label is None or operands.kept is None:
         return values
@@ -58,7 +61,9 @@ def _forward(static: tuple[Call, Statistics], operands: _Operands) -> RowStatist
     return values._replace(label_logit=logit)
 
 
-def _backward(static: tuple[Call, Statistics], step: Backward[_Operands, RowStatistics]) -> Any:
+def statistics_backward(
+    static: tuple[Call, Statistics], step: Backward[StatisticsOperands, RowStatistics]
+) -> Any:
     (call, program), operands, saved, wanted = static, step.operands, step.saved, step.wanted
     tile = as_tile(
         operands.logits,
@@ -89,7 +94,7 @@ def _backward(static: tuple[Call, Statistics], step: Backward[_Operands, RowStat
     return gradients._replace(logits=of_logits, gap_weights=found.get("d_gap_weights"))
 
 
-_statistics = differentiable(_forward, _backward)
+_statistics = differentiable(statistics_forward, statistics_backward)
 
 
 def local_statistics(
@@ -105,12 +110,13 @@ def local_statistics(
 
     Values that are `known` already are not computed again, but get their derivatives here.
     """
-    program = dataclasses.replace(program, has_cap=logits.soft_cap is not None)
     gap_weights = gap_weights if program.weighting else None
     known = jax.lax.stop_gradient(known)
 
     def with_labels(label: Array | None, kept: Array | None) -> RowStatistics:
-        return _statistics((call, program), _Operands(logits, gap_weights, label, kept, known))
+        return _statistics(
+            (call, program), StatisticsOperands(logits, gap_weights, label, kept, known)
+        )
 
     if labels is None:
         return with_labels(None, None)

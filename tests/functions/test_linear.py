@@ -37,7 +37,7 @@ def check(library, name, options, **settings):
 
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
-@pytest.mark.parametrize("chunk_size", [None, 2, 7])
+@pytest.mark.parametrize("chunk_size", [2, (7, 16)])
 def test_every_option(reduction, chunk_size):
     check(
         jaxact,

@@ -46,6 +46,9 @@ FUNCTIONS = {
     "kl": lambda lib, d, x, other, t: lib.softmax_kl_divergence(
         x, other, where=d["where"], temperature=t
     ),
+    "js": lambda lib, d, x, other, t, beta: lib.softmax_js_divergence(
+        x, other, where=d["where"], beta=beta, temperature=t
+    ),
 }
 
 
@@ -84,6 +87,7 @@ def draw(name, seed):
         "cap": per_row(2, 30, 1e4),
         "share": per_row(0, 0.1, 1),
         "z": per_row(0, 1e-2),
+        "beta": np.resize([0.5, 0.1, 0.999, 1e-4], (ROWS, 1)),
     }
     labels = np.where(random.random(ROWS) < 0.5, best, random.integers(-1, WIDTH, ROWS))
     on_minus_infinity = x[np.arange(ROWS), labels] == -np.inf  # an infinite loss has no digits

@@ -14,7 +14,9 @@ import jaxact
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PUBLIC = [name for name in jaxact.__all__ if name not in ("Explanation", "Implementation")]
+PUBLIC = [
+    name for name in jaxact.__all__ if name not in ("Explanation", "Implementation", "TokenMetrics")
+]
 
 pytestmark = pytest.mark.usefixtures("lenient")
 

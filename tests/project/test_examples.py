@@ -1,5 +1,7 @@
 """Each example reaches its outcome."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 import gpt2
 import language_model
+import post_training
 import softmax_head
 
 pytestmark = pytest.mark.usefixtures("lenient")
@@ -52,5 +55,17 @@ def test_fine_tuning_lowers_the_loss_as_optax_does():
     )
     assert ours["held-out loss after"] < ours["held-out loss before"] - 0.03
     assert ours["held-out loss after"] == pytest.approx(theirs["held-out loss after"], abs=0.02)
+    assert ours["held-out accuracy after"] > 0
     assert ours["loss error"] < 1e-6
     assert ours["gradient error"] < 2**-7
+
+
+@pytest.mark.parametrize("loss", [post_training.distillation_loss, post_training.preference_loss])
+def test_post_training_losses_match_the_plain_ones(loss):
+    batch = np.arange(18).reshape(2, 9)
+    initialise = jax.jit(lambda key: jax.tree.map(lambda p: 4 * p, TINY.init(key, batch)["params"]))
+    networks = [post_training.Network(TINY, initialise(jax.random.key(seed))) for seed in (0, 1)]
+    ours = post_training.train(functools.partial(loss, True), *networks, batch, steps=10)
+    plain = jax.jit(lambda: loss(False, *networks, jnp.asarray(batch)))()
+    assert ours["first loss"] == pytest.approx(plain, rel=0.02)
+    assert ours["last loss"] < ours["first loss"]

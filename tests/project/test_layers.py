@@ -4,7 +4,7 @@ import pathlib
 import re
 
 ROOT = pathlib.Path(__file__).parents[2]
-LAYERS = ["_functions", "_arguments", "_rows", "_dispatch"]
+LAYERS = ["_functions", "_arguments", "_head", "_rows", "_dispatch"]
 
 
 def imported(folder, pattern):

@@ -273,3 +273,40 @@ def test_linear_head(kind, classes, reduction):
     )
     assert {each.kind for each in collectives(compiled)} <= ROW_COLLECTIVES
     assert max(each.elements for each in collectives(compiled)) <= features * WIDTH
+
+
+HEADS = {
+    "metrics": lambda labels, h, w, **keywords: jaxact.linear_softmax_cross_entropy(
+        h, w, labels, reduction="mean", return_aux=True, **keywords
+    ),
+    "distillation": lambda _, h, w, **keywords: jaxact.linear_softmax_js_divergence(
+        h, w, h[..., :3], w[2:], reduction="mean", **keywords
+    ),
+    "sigmoid": lambda labels, h, w, **keywords: jaxact.linear_sigmoid_binary_cross_entropy(
+        h, w, labels[..., None], bias=-1.0, reduction="sum", **keywords
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", [EXPLICIT, AUTO, "unchecked shard_map"])
+@pytest.mark.parametrize("name", HEADS)
+def test_the_other_heads(name, kind):
+    labels = integers(0, (ROWS, 3), WIDTH).at[:2].set(-1)
+    arguments = labels, normal(1, (ROWS, 3, 5), scale=1), normal(2, (5, WIDTH), scale=1)
+    whole = sharded = functools.partial(HEADS[name], chunk_size=8)
+    mesh, rows = make_mesh(AUTO if isinstance(kind, str) else kind), "data"
+    if isinstance(kind, str):
+        local, rows = functools.partial(whole, axis_name="model"), None
+        specs = specs_of(arguments, rows, "model")
+        sharded = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=P(), check_vma=False)
+
+    def step(function):
+        def loss(*arguments):
+            outputs = function(*arguments)
+            return jax.tree.leaves(outputs)[0], outputs
+
+        return quick_jit(jax.grad(loss, (1, 2), has_aux=True))
+
+    found = step(sharded)(*put(arguments, mesh, rows, "model"))
+    as_floats = jax.tree.map(lambda each: jax.device_get(each).astype("float32"), found)
+    assert_close(as_floats, step(whole)(*arguments), ulps=128, noise=64)

@@ -28,7 +28,17 @@ FUNCTIONS = {name: _row_function(name) for name in CASES} | {
         [normal(0, (3, 5)).at[0, 0].set(0), uniform(1, (3, 5)), jnp.float32(0.3), jnp.float32(1.5)],
     ),
     "linear": (
-        lambda lib, h, w: lib.linear_softmax_cross_entropy(h, w, _LABELS, chunk_size=2),
+        lambda lib, h, w: lib.linear_softmax_cross_entropy(h, w, _LABELS, chunk_size=(2, 4)),
+        [normal(0, (3, 4), scale=1), normal(1, (4, 5), scale=1)],
+    ),
+    "linear_js": (
+        lambda lib, h, w: lib.linear_softmax_js_divergence(h, w, h[:, :2], w[2:], chunk_size=2),
+        [normal(0, (3, 4), scale=1), normal(1, (4, 5), scale=1)],
+    ),
+    "linear_sigmoid": (
+        lambda lib, h, w: lib.linear_sigmoid_binary_cross_entropy(
+            h, w, _LABELS[:, None], chunk_size=(2, 4), reduction="mean"
+        ),
         [normal(0, (3, 4), scale=1), normal(1, (4, 5), scale=1)],
     ),
     "linear_mean": (

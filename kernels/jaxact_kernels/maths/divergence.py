@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxact_kernels.maths.logits import is_empty, locate, masked, nonempty, scaled
+from jaxact_kernels.maths.logits import Classes, is_empty, locate, masked, nonempty, scaled
 from jaxact_kernels.maths.operands import Tile
 from jaxact_kernels.maths.precision import at_least, lowest
 from jaxact_kernels.maths.program import RowProgram
@@ -25,15 +25,30 @@ class _Comparison(NamedTuple):
     is_target_winner: Array
 
 
-def _compare(tile: Tile, exp: Callable[[Array], Array]) -> _Comparison:
+class Sides(NamedTuple):
+    """Each class in both distributions."""
+
+    model: Classes
+    target: Classes
+    p: Array
+    q: Array
+    log_ratio: Array  # log(p / q), where both are live
+
+
+def sides_of(tile: Tile, exp: Callable[[Array], Array]) -> Sides:
     as_target = {"x": tile["target_x"], "max": tile["target_max"], "rest": tile["target_rest"]}
     model, target = locate(tile, exp), locate(tile | as_target, exp)
     p_gap, q_gap = (at_least(classes.gap, lowest(classes.gap)) for classes in (model, target))
     p = model.exp * (1.0 / (1.0 + nonempty(tile["rest"])))
     q = target.exp * (1.0 / (1.0 + nonempty(tile["target_rest"])))
+    log_ratio = (p_gap - q_gap) - (tile["log_total"] - tile["target_log_total"])
+    return Sides(model, target, p, q, log_ratio)
+
+
+def _compare(tile: Tile, exp: Callable[[Array], Array]) -> _Comparison:
+    model, target, p, q, log_ratio = sides_of(tile, exp)
     # A class without weight is left out, so that its huge log-ratio reaches no derivative.
     both = model.live & (q != 0.0)
-    log_ratio = (p_gap - q_gap) - (tile["log_total"] - tile["target_log_total"])
     close = both & (jnp.abs(log_ratio) < 0.5)
     small = jnp.where(close, log_ratio, 0.0)
     remainder = exp_remainder(small)
@@ -44,7 +59,8 @@ def _compare(tile: Tile, exp: Callable[[Array], Array]) -> _Comparison:
     return _Comparison(term, p_slope, q_slope, q, target.winner)
 
 
-def _chained(slope: Array, tile: Tile) -> Tile:
+def chained(slope: Array, tile: Tile) -> Tile:
+    """The gradient in the logits, from the divergence's slope in the gaps."""
     either_is_empty = is_empty(tile["rest"]) | is_empty(tile["target_rest"])
     cotangent = jnp.where(either_is_empty, 0.0, tile["divergence_cotangent"])
     return {"dx": masked(scaled(cotangent * slope, tile), tile, 0.0)}
@@ -75,7 +91,7 @@ class DivergenceGradient(RowProgram):
         return {"dx": "x"}
 
     def emit(self, tile: Tile) -> Tile:
-        return _chained(_compare(tile, self.exp).p_slope, tile)
+        return chained(_compare(tile, self.exp).p_slope, tile)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,4 +113,4 @@ class DivergenceTargetGradient(RowProgram):
 
     def emit(self, tile: Tile) -> Tile:
         slope, is_winner = self._others_slope(tile)
-        return _chained(jnp.where(is_winner, -tile["others"], slope), tile)
+        return chained(jnp.where(is_winner, -tile["others"], slope), tile)

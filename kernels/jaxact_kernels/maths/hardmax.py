@@ -1,4 +1,4 @@
-"""One-hot of a row's first maximum."""
+"""A row's first maximum, as a one-hot or as a column."""
 
 import dataclasses
 
@@ -56,3 +56,24 @@ class Hardmax(RowProgram):
     def emit(self, tile: Tile) -> Tile:
         others = jnp.where(tile["claim"] == _NAN_CLAIM, jnp.nan, jnp.zeros_like(tile["max"]))
         return {"one_hot": masked(jnp.where(_claim(tile) == tile["claim"], 1.0, others), tile, 0.0)}
+
+
+@dataclasses.dataclass(frozen=True)
+class FirstMaximum(Hardmax):
+    """The row's "max" and the first column that holds it, or 0 if there is none or a NaN."""
+
+    integer_outputs = frozenset({"first_column"})
+
+    def row_outputs(self) -> tuple[str, ...]:
+        return ("max", "first_column")
+
+    def class_outputs(self) -> dict[str, str]:
+        return {}
+
+    def finish(self, row: Tile, state: Tile) -> Tile:
+        claim = state["claim"]
+        column = jnp.where((claim == 0) | (claim == _NAN_CLAIM), 0, (_NAN_CLAIM - 1) - claim)
+        return {"max": super().finish(row, state)["max"], "first_column": column}
+
+    def emit(self, tile: Tile) -> Tile:
+        return {}

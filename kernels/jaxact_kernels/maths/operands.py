@@ -25,6 +25,7 @@ OPERANDS = {
     # What a particular function adds.
     "gap_weights": Operand("dense labels, or class weights under smoothing", per_class=True),
     "b": Operand("the weights of logsumexp's exponentials", per_class=True),
+    "beta": Operand("the target's share of a Jensen-Shannon mixture"),
     "floor": Operand("the least that a weighted sum's maximum may be"),
     "label": Operand("the column of the row's label, which may lie outside it"),
     "kept": Operand("False for a row that is padding, whose gradient is 0"),

@@ -30,8 +30,8 @@ def widen_as_rounded(x: Array) -> Array:
 
 
 def narrow(x: Array, dtype: DTypeLike) -> Array:
-    """`x` rounded to `dtype`, saturating if that has no infinity."""
-    if not np.isinf(np.array(np.inf).astype(dtype)):
+    """`x` rounded to `dtype`, saturating if that is a float with no infinity."""
+    if jnp.issubdtype(dtype, jnp.floating) and not np.isinf(np.array(np.inf).astype(dtype)):
         x = jnp.clip(x, float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max))
     return x.astype(dtype)
 

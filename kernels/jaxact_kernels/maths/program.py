@@ -38,6 +38,7 @@ class RowProgram:
     revisits_rows: ClassVar[bool] = False
     # Terms, never negative, of which the largest is kept in place of the sum.
     maxima: ClassVar[frozenset[str]] = frozenset()
+    integer_outputs: ClassVar[frozenset[str]] = frozenset()  # the others are floats
     # Whether the classes at the maximum must stay apart from the rest when there are several.
     counts_ties: ClassVar[bool] = True
 

@@ -11,6 +11,7 @@ from jaxact_benchmarks.cases import PASSES, Case
 from jaxact_benchmarks.collectives import collectives
 from jaxact_benchmarks.compiled import cost, program_traffic
 from jaxact_benchmarks.functions import FUNCTIONS
+from jaxact_benchmarks.head_collectives import mib_sent
 from jaxact_benchmarks.programs import ON_ACCELERATOR
 from jaxact_benchmarks.traffic import bytes_moved
 from row_cases import CASES, shaped_step
@@ -90,7 +91,9 @@ def test_no_call_moves_more_than_its_peer(function, direction, shape, axis, dtyp
 
 
 @h100_only
-@pytest.mark.parametrize("name", [name for name in CASES if name != "kl" and "softmax" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name not in ("kl", "js") and "softmax" not in name]
+)
 def test_every_option_keeps_the_statistics_to_one_read(name):
     step, types = shaped_step(name, (4096, 65536), "float32", "auto")
     operands = sum(
@@ -120,3 +123,11 @@ def test_sharded_classes_stay_where_they_are(kind, width):
     x = jax.ShapeDtypeStruct((64, width), "bfloat16", sharding=sharding)
     crossing = collectives(jax.jit(jax.grad(loss)).lower(x).compile())
     assert 0 < max(each.elements for each in crossing) <= 64 * 16
+
+
+@h100_only
+@pytest.mark.parametrize("layout", ["FSDP", "FSDP and tensor"])
+def test_the_head_sends_no_more_than_whole_logits_would(layout):
+    peer = mib_sent(layout, "float32", None)
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        assert mib_sent(layout, "float32", kind) == pytest.approx(peer, rel=0.05)
