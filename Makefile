@@ -4,7 +4,7 @@ VENV ?= .venv
 JAX ?= $(if $(shell command -v nvidia-smi),jax[cuda13],jax)
 RUN = $(VENV)/bin/python
 
-.PHONY: demo examples test lint notebook benchmark compiled
+.PHONY: demo examples test test-all lint notebook benchmark compiled
 
 demo: $(VENV)/has-examples
 	$(RUN) examples/softmax_head.py
@@ -16,6 +16,9 @@ examples: demo
 
 test: $(VENV)/has-test
 	$(RUN) -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
+
+test-all: export JAXACT_TEST_INTERPRETERS = 1
+test-all: test
 
 lint: $(VENV)/has-lint
 	$(RUN) -m ruff check

@@ -26,7 +26,10 @@ ON_ACCELERATOR = jax.default_backend() != "cpu"
 on_cpu_only = pytest.mark.skipif(ON_ACCELERATOR, reason="tests the CPU kernel")
 INTERPRETERS = [pytest.param("interpret_gpu", marks=needs_gpu_kernels), "interpret_tpu"]
 KERNEL_ROUTES = ["pallas"] if ON_ACCELERATOR else INTERPRETERS
-ROUTES = ["xla", *KERNEL_ROUTES] if ON_ACCELERATOR else ["xla", "llvm", *KERNEL_ROUTES]
+ROUTES = ["xla", "pallas"] if ON_ACCELERATOR else ["xla", "llvm"]
+# The interpreters are slow. They always run the kernels' own tests, and on request all the others.
+if os.environ.get("JAXACT_TEST_INTERPRETERS") and not ON_ACCELERATOR:
+    ROUTES += INTERPRETERS
 DTYPES = ["float32", "bfloat16", "float16"]
 # For tests of the maths, which unoptimised machine code checks as well, in half the time.
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})

@@ -6,6 +6,7 @@ import importlib.util
 import pathlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import optax
@@ -103,9 +104,12 @@ def _inputs(tokens: int, features: int, classes: int, dtype: str, with_teacher: 
 
 def _temporary_mib(loss: Loss, sizes: tuple[Any, ...], for_h100: bool) -> float:
     inputs = jax.eval_shape(functools.partial(_inputs, *sizes))
-    compiled: Any = (
-        jax.jit(_step(loss)).lower(offline_gpu.placed(inputs) if for_h100 else inputs).compile()
-    )
+    # The head sizes its tiles for the default back end.
+    with mock.patch(
+        "jax.default_backend", return_value="gpu" if for_h100 else jax.default_backend()
+    ):
+        lowered = jax.jit(_step(loss)).lower(offline_gpu.placed(inputs) if for_h100 else inputs)
+    compiled: Any = lowered.compile()
     return compiled.memory_analysis().temp_size_in_bytes / 2**20
 
 

@@ -62,9 +62,8 @@ def over_tiles(
         def add_range(results: Any, first: Any, width: int) -> Any:
             loop = widest if width == tiling.classes else range_of(width)
             per_token, of_range = loop.take_in(results[0], first)
-            return per_token, jax.tree.map(
-                functools.partial(_put_columns, first), results[1], of_range
-            )
+            put = functools.partial(_put_columns, first)
+            return per_token, jax.tree.map(put, results[1], of_range)
 
         per_class = jax.tree.map(
             lambda zeros: jnp.repeat(zeros[:, :1], classes, 1), widest.rounded(widest.class_zeros)
@@ -133,9 +132,8 @@ class _ClassRange:
         elif self.tiling.classes:
             of_tokens = jax.tree.map(jnp.add, _chunk(index, per_token), of_tokens)
         put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=1)
-        return jax.tree.map(put, per_token, of_tokens), jax.tree.map(
-            self._add, per_class, of_classes
-        )
+        per_token = jax.tree.map(put, per_token, of_tokens)
+        return per_token, jax.tree.map(self._add, per_class, of_classes)
 
     def _add(self, total: Array, term: Array | WeightsGradient) -> Array:
         if not isinstance(term, WeightsGradient):

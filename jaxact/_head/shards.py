@@ -74,7 +74,7 @@ def _flattened(call: Call, batch: Batch, masked_is_padding: bool) -> Operands:
     else:
         token_weights = flat.options.token_weights
         kept = (
-            jnp.ones_like(hidden[0], bool, (len(hidden[0]), 1))
+            jnp.ones_like(hidden[0], bool, (math.prod(shape), 1))
             if token_weights is None
             else token_weights != 0.0
         )

@@ -12,8 +12,8 @@ from jaxact._head.records import Head, Operands
 # On an H100 that update takes longer than the products under about 930 tokens.
 _ROW_CHUNK_LOGITS = 2**26
 _LEAST_TOKENS_ON_CPU, _LEAST_TOKENS_ON_ACCELERATORS = 256, 2048
-_TILE_CLASSES = 4096
-_TILE_TOKENS_ON_CPU, _TILE_TOKENS_ON_ACCELERATORS = 2048, 4096
+# Tokens and classes. On a CPU, a tile that stays in the cache is fastest.
+_TILE_ON_CPU, _TILE_ON_ACCELERATORS = (2048, 1024), (4096, 4096)
 
 
 class Tiling(NamedTuple):
@@ -35,9 +35,9 @@ def tiling_for(head: Head, operands: Operands, whole_rows: bool) -> Tiling:
         logits = _ROW_CHUNK_LOGITS // len(operands.vocabulary.weights) ** 2
         size = head.most_tokens or devices * max(least, logits // max(classes, 1))
         return Tiling(_chunk_count(tokens, size), None, in_pieces=on_cpu and may_slice)
-    usual = _TILE_TOKENS_ON_CPU if on_cpu else _TILE_TOKENS_ON_ACCELERATORS
-    count = _chunk_count(tokens, head.most_tokens or usual)
-    width = head.most_classes or _TILE_CLASSES * max(1, usual * count // max(tokens, 1))
+    usual_tokens, usual_classes = _TILE_ON_CPU if on_cpu else _TILE_ON_ACCELERATORS
+    count = _chunk_count(tokens, head.most_tokens or usual_tokens)
+    width = head.most_classes or usual_classes * max(1, usual_tokens * count // max(tokens, 1))
     return Tiling(count, width if width < classes else None)
 
 
