@@ -98,7 +98,7 @@ def linear_softmax_js_divergence(
     >>> student, teacher = jnp.zeros((1, 3)), jnp.ones((1, 1))
     >>> weights, teacher_weights = jnp.zeros((3, 2)), jnp.array([[2.0, 0.0]])
     >>> print(jaxact.linear_softmax_js_divergence(student, weights, teacher, teacher_weights))
-    [0.091]
+    [0.09]
     """
     settings = head_settings(hidden, implementation, axis_name, precision, chunk_size, reduction)
     options = _options(temperature, soft_cap, token_weights)

@@ -8,10 +8,9 @@ from jax.sharding import AxisType
 
 from jaxact._head.records import Head, Operands
 
-# A chunk of whole rows reads the weights and updates their gradient, so small ones waste bandwidth.
-# On an H100 that update takes longer than the products under about 930 tokens.
-_ROW_CHUNK_LOGITS = 2**26
-_LEAST_TOKENS_ON_CPU, _LEAST_TOKENS_ON_ACCELERATORS = 256, 2048
+# The logits in a chunk of whole rows, and its least tokens. A chunk reads the weights and updates
+# their gradient, which on an H100 takes longer than the products under about 930 tokens.
+_ROWS_ON_CPU, _ROWS_ON_ACCELERATORS = (2**24, 512), (2**26, 2048)
 # Tokens and classes. On a CPU, a tile that stays in the cache is fastest.
 _TILE_ON_CPU, _TILE_ON_ACCELERATORS = (2048, 1024), (4096, 4096)
 
@@ -31,9 +30,9 @@ def tiling_for(head: Head, operands: Operands, whole_rows: bool) -> Tiling:
     # A slice of sharded classes would be gathered.
     may_slice = devices == 1 and is_known
     if whole_rows or not (may_slice or head.most_classes):
-        least = _LEAST_TOKENS_ON_CPU if on_cpu else _LEAST_TOKENS_ON_ACCELERATORS
-        logits = _ROW_CHUNK_LOGITS // len(operands.vocabulary.weights) ** 2
-        size = head.most_tokens or devices * max(least, logits // max(classes, 1))
+        logits, least = _ROWS_ON_CPU if on_cpu else _ROWS_ON_ACCELERATORS
+        share = max(least, logits // max(classes, 1)) // len(operands.vocabulary.weights)
+        size = head.most_tokens or devices * share
         return Tiling(_chunk_count(tokens, size), None, in_pieces=on_cpu and may_slice)
     usual_tokens, usual_classes = _TILE_ON_CPU if on_cpu else _TILE_ON_ACCELERATORS
     count = _chunk_count(tokens, head.most_tokens or usual_tokens)

@@ -174,6 +174,8 @@ def test_a_side_that_is_not_trained_costs_no_backward_product(reduction, trained
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_memory_does_not_grow_with_the_vocabulary(dtype):
+    if dtype == "bfloat16" and jax.__version_info__ < (0, 11):
+        pytest.skip("this XLA converts all the weights to float32 on a CPU")
     function = functools.partial(loss, labels=np.zeros(512, int), chunk_size=(128, 512))
     small, large = (
         temporary_bytes(function, (512, 64), (64, n), dtype=dtype) for n in (2048, 65536)

@@ -55,7 +55,7 @@ def test_fine_tuning_lowers_the_loss_as_optax_does():
     )
     assert ours["held-out loss after"] < ours["held-out loss before"] - 0.03
     assert ours["held-out loss after"] == pytest.approx(theirs["held-out loss after"], abs=0.02)
-    assert ours["held-out accuracy after"] > 0
+    assert ours["held-out z-loss after"] == pytest.approx(1e-4 * np.log(64) ** 2, rel=0.02)
     assert ours["loss error"] < 1e-6
     assert ours["gradient error"] < 2**-7
 
@@ -67,5 +67,5 @@ def test_post_training_losses_match_the_plain_ones(loss):
     networks = [post_training.Network(TINY, initialise(jax.random.key(seed))) for seed in (0, 1)]
     ours = post_training.train(functools.partial(loss, True), *networks, batch, steps=10)
     plain = jax.jit(lambda: loss(False, *networks, jnp.asarray(batch)))()
-    assert ours["first loss"] == pytest.approx(plain, rel=0.02)
+    assert ours["first loss"] == pytest.approx(float(plain), rel=0.02)
     assert ours["last loss"] < ours["first loss"]

@@ -85,6 +85,7 @@ class Statistics(RowProgram):
         return terms
 
     def rebase(self, sums: Tile, shift: Shift) -> Tile:
+        # A pairwise state has exactly one class on top, and does not store that.
         factor, total = jnp.exp(shift.gap), sums.get("top", 1.0) + sums["below"]
         moved = {"top": jnp.zeros_like(total), "below": total * factor}
         if self.mean_gap:
