@@ -4,6 +4,7 @@ They serve where a backward pass cannot: across devices, and for the temperature
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,21 +45,27 @@ def from_normalised(formula: Callable[..., Array], call: Call, *all_logits: Logi
     return apply(all_logits)
 
 
+def option_gradients(
+    function: Callable[[Any, Any], Array], call: Call, cotangent: Array, options: Any, others: Any
+) -> Any:
+    """The gradients of `function(options, others)` in the options, by ordinary autodiff."""
+    if cotangent.ndim > -min(call.axes, default=0) and cotangent.shape[0] == 1:
+        # On a CPU, XLA sums a lone row 30 times as accurately without this axis (JAX 0.10.2).
+        row = jax.tree.map(lambda each: each[0], (cotangent, options, others))
+        return jax.tree.map(lambda each: each[None], option_gradients(function, call, *row))
+    return jax.vjp(lambda options: function(options, others), options)[1](widen(cotangent))[0]
+
+
 def temperature_gradient(
     formula: Callable[[Tile], Array], call: Call, cotangent: Array, logits: Logits
 ) -> Array:
     """The gradient of `from_normalised` in the inverse temperature."""
-    if cotangent.ndim > -min(call.axes, default=0) and cotangent.shape[0] == 1:
-        # On a CPU, XLA sums a lone row 30 times as accurately without this axis (JAX 0.10.2).
-        cotangent, logits = jax.tree.map(lambda each: each[0], (cotangent, logits))
-        return temperature_gradient(formula, call, cotangent, logits)[None]
 
-    def at(inverse_temperature: Array) -> Array:
-        return from_normalised(
-            formula, call, logits._replace(inverse_temperature=inverse_temperature)
-        )
+    def at(inverse_temperature: Array, logits: Logits) -> Array:
+        moved = logits._replace(inverse_temperature=inverse_temperature)
+        return from_normalised(formula, call, moved)
 
-    return jax.vjp(at, logits.inverse_temperature)[1](widen(cotangent))[0]
+    return option_gradients(at, call, cotangent, logits.inverse_temperature, logits)
 
 
 def softmax_of(tile: Tile) -> Array:

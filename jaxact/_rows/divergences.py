@@ -3,14 +3,13 @@
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxact._dispatch.call import Call
 from jaxact._dispatch.primitive import row_operation, vary_alike
 from jaxact._rows.arithmetic import constant_where
-from jaxact._rows.composed import from_normalised, normalised
+from jaxact._rows.composed import from_normalised, normalised, option_gradients
 from jaxact._rows.derivatives import Backward, differentiable, mapped_like
 from jaxact._rows.records import Logits, RowStatistics, as_tile
 from jaxact._rows.sharding import shard_total
@@ -94,12 +93,12 @@ def _backward(call: Call, step: Backward[Pair, _Result]) -> Any:
     of_temperature = of_beta = None
     if step.wanted.model.inverse_temperature or step.wanted.beta:
 
-        def of_options(inverse_temperature: Array | None, beta: Array | None) -> Array:
-            model = pair.model._replace(inverse_temperature=inverse_temperature)
-            return _composed(call, Pair(model, pair.target_x, beta))
+        def at(options: Any, pair: Pair) -> Array:
+            model = pair.model._replace(inverse_temperature=options[0])
+            return _composed(call, Pair(model, pair.target_x, options[1]))
 
-        _, pullback = jax.vjp(of_options, pair.model.inverse_temperature, pair.beta)
-        of_temperature, of_beta = pullback(cotangent)
+        options = pair.model.inverse_temperature, pair.beta
+        of_temperature, of_beta = option_gradients(at, call, cotangent, options, pair)
     return Pair(Logits(of_x, None, of_temperature), of_target_x, of_beta)  # type: ignore[arg-type]
 
 

@@ -296,3 +296,13 @@ def test_an_offset_in_softmaxs_cotangent_changes_nothing(api):
     """Thirds do not sum to 1 in bfloat16, which must not let the offset through."""
     _, pullback = jax.vjp(api.softmax, jnp.zeros(3, "bfloat16"))
     np.testing.assert_allclose(f64(*pullback(jnp.full(3, 64, "bfloat16"))), 0, atol=1e-5)
+
+
+def test_the_temperature_gradient_of_a_divergence_on_one_long_row():
+    x, target, temperature = normal(0, (1, 17411)), normal(1, (1, 17411)), jnp.full((1, 1), 1.3)
+
+    def gradient(library):
+        return jax.grad(lambda t, *both: library.softmax_kl_divergence(*both, temperature=t).sum())
+
+    expected = in_float64(gradient(reference), temperature, x, target)
+    assert_close(jax.jit(gradient(jaxact))(temperature, x, target), expected, ulps=16)
