@@ -24,6 +24,10 @@ needs_gpu_kernels = pytest.mark.skipif(
 )
 ON_ACCELERATOR = jax.default_backend() != "cpu"
 on_cpu_only = pytest.mark.skipif(ON_ACCELERATOR, reason="tests the CPU kernel")
+merges_in_a_tree = pytest.mark.skipif(
+    bool(os.environ.get("JAXACT_TEST_XLA_AS_ON_GPU")),
+    reason="a CPU runs the GPU's reduction in sequence, which loses digits on a long row",
+)
 INTERPRETERS = [pytest.param("interpret_gpu", marks=needs_gpu_kernels), "interpret_tpu"]
 KERNEL_ROUTES = ["pallas"] if ON_ACCELERATOR else INTERPRETERS
 ROUTES = ["xla", "pallas"] if ON_ACCELERATOR else ["xla", "llvm"]

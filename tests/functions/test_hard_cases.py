@@ -9,7 +9,7 @@ import pytest
 
 import jaxact
 import reference
-from support import assert_close, f64, in_float64, normal
+from support import assert_close, f64, in_float64, merges_in_a_tree, normal
 
 T, F = True, False
 
@@ -298,6 +298,7 @@ def test_an_offset_in_softmaxs_cotangent_changes_nothing(api):
     np.testing.assert_allclose(f64(*pullback(jnp.full(3, 64, "bfloat16"))), 0, atol=1e-5)
 
 
+@merges_in_a_tree
 def test_the_temperature_gradient_of_a_divergence_on_one_long_row():
     x, target, temperature = normal(0, (1, 17411)), normal(1, (1, 17411)), jnp.full((1, 1), 1.3)
 

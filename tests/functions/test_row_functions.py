@@ -9,7 +9,6 @@ import pytest
 
 import jaxact
 import reference
-from jaxact_kernels.tuning import tuning
 from row_cases import CASES, bound, inputs
 from support import (
     DTYPES,
@@ -19,6 +18,7 @@ from support import (
     f64,
     in_float64,
     integers,
+    merges_in_a_tree,
     normal,
     uniform,
 )
@@ -115,7 +115,7 @@ class TestPeers:
     @pytest.mark.parametrize("dtype", DTYPES)
     @pytest.mark.parametrize("shape", [(10,), (7, 1000)])
     @pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
-    @pytest.mark.skipif(bool(tuning.get().xla_as_on_gpu), reason="a CPU would not merge in a tree")
+    @merges_in_a_tree
     def test_as_close_to_float64_as_jax_nn(self, name, shape, dtype):
         x = normal(0, shape, dtype)
         ours, theirs = getattr(jaxact, name)(x, -1), getattr(jax.nn, name)(x, -1)
