@@ -4,13 +4,14 @@ VENV ?= .venv
 JAX ?= $(if $(shell command -v nvidia-smi),jax[cuda13],jax)
 RUN = $(VENV)/bin/python
 
-.PHONY: demo examples test test-all lint notebook benchmark compiled
+.PHONY: demo examples test test-all lint docs notebook benchmark compiled
 
 demo: $(VENV)/has-examples
 	$(RUN) examples/softmax_head.py
 
 examples: demo
 	$(RUN) examples/sigmoid_head.py
+	$(RUN) examples/transformer.py
 	$(RUN) examples/language_model.py
 	$(RUN) examples/post_training.py
 
@@ -24,6 +25,12 @@ lint: $(VENV)/has-lint
 	$(RUN) -m ruff check
 	$(RUN) -m ruff format --check
 	$(RUN) -m mypy
+	$(RUN) -m pyright --pythonpath $(RUN) tests/project/inferred_types.py
+
+docs: $(VENV)/has-docs
+	rm -rf build/pages && mkdir -p build/pages
+	tar c README.md CHANGELOG.md docs examples/*.py benchmarks/colab.ipynb | tar x -C build/pages
+	$(RUN) -m mkdocs build
 
 notebook: $(VENV)/has-notebook
 	$(RUN) -m pytest benchmarks/test_notebook.py

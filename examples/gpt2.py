@@ -1,4 +1,4 @@
-"""GPT-2 in flax.linen, with jaxact's softmax in its attention, and a loader for its weights."""
+"""GPT-2 in flax.linen, with jaxact's attention, and a loader for its weights."""
 
 import flax.linen as nn
 import jax
@@ -6,15 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxact
-
-
-def attention(
-    query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array | None = None
-) -> jax.Array:
-    """An `attention_fn`. linen passes only the keywords named here: `**kwargs` gets no mask."""
-    scores = jnp.einsum("...qhd,...khd->...hqk", query, key)
-    weights = jaxact.softmax(scores, where=mask, temperature=query.shape[-1] ** 0.5)
-    return jnp.einsum("...hqk,...khd->...qhd", weights, value)
 
 
 class GPT2(nn.Module):
@@ -35,10 +26,10 @@ class GPT2(nn.Module):
         words = self.param("wte", nn.initializers.normal(0.02), (self.vocabulary, self.width))
         places = self.param("wpe", nn.initializers.normal(0.02), (self.positions, self.width))
         x = words[tokens] + places[: tokens.shape[-1]]  # the residual stream stays float32
-        mask = nn.make_causal_mask(tokens, dtype=bool)
+        mask = nn.make_causal_mask(tokens)
         for i in range(self.layers):
             attend = nn.MultiHeadAttention(
-                self.heads, self.dtype, attention_fn=attention, name=f"{i}.attn"
+                self.heads, self.dtype, attention_fn=jaxact.flax_attention, name=f"{i}.attn"
             )
             x += attend(norm(f"{i}.ln_1", x), mask=mask)
             wide = nn.Dense(4 * self.width, dtype=self.dtype, name=f"{i}.mlp.c_fc")(

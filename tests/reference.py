@@ -35,30 +35,75 @@ def log_softmax(x, axis=-1, where=None, temperature=1.0, soft_cap=None):
     return jnp.where(live, z - logsumexp(z, axis, keepdims=True), -jnp.inf)
 
 
-def softmax(x, axis=-1, where=None, temperature=1.0):
-    return jnp.exp(log_softmax(x, axis, where, temperature))
+def softmax(x, axis=-1, where=None, sink=None, **options):
+    if sink is None:
+        return jnp.exp(log_softmax(x, axis, where, **options))
+    column = jnp.broadcast_to(sink, (*x.shape[:-1], 1))
+    where = jnp.concatenate([_live(x, where), jnp.ones(column.shape, bool)], -1)
+    return softmax(jnp.concatenate([x, column], -1), -1, where, **options)[..., :-1]
+
+
+def logmeanexp(x, axis=None, where=None):
+    count = jnp.sum(jnp.ones_like(x), axis, where=where)
+    return logsumexp(x, axis, where=where) - jnp.log(count)
+
+
+def _by_segment(x, segment_ids, num_segments, where):
+    """A copy of `x` for each segment, and the mask of that segment's entries."""
+    members = segment_ids == jnp.arange(num_segments)[:, None]
+    members = members.reshape(*members.shape, *[1] * (x.ndim - 1)) & _live(x, where)
+    return jnp.where(members, x, 0.0), members
+
+
+def segment_log_softmax(x, segment_ids, num_segments, where=None):
+    copies, members = _by_segment(x, segment_ids, num_segments, where)
+    log_p = log_softmax(copies, 1, members | ~members.any(1, keepdims=True))
+    return jnp.where(members.any(0), jnp.where(members, log_p, 0.0).sum(0), -jnp.inf)
+
+
+def segment_softmax(*arguments, **options):
+    return jnp.exp(segment_log_softmax(*arguments, **options))
+
+
+def segment_logsumexp(x, segment_ids, num_segments, where=None):
+    copies, members = _by_segment(x, segment_ids, num_segments, where)
+    total = logsumexp(copies, 1, where=members | ~members.any(1, keepdims=True))
+    return jnp.where(members.any(1), total, -jnp.inf)
 
 
 def _finite(log_p):
     return jnp.where(jnp.isfinite(log_p), log_p, 0.0)
 
 
-def softmax_cross_entropy(logits, labels, axis=-1, where=None):
-    return -jnp.sum(labels * _finite(log_softmax(logits, axis, where)), axis)
-
-
-def softmax_cross_entropy_with_integer_labels(
-    logits, labels, where=None, label_smoothing=0.0, z_loss=0.0, class_weights=1.0, **options
-):
+def softmax_cross_entropy(
+    logits, labels, axis=-1, where=None, label_smoothing=0.0, z_loss=0.0, class_weights=1.0,
+    **options,
+):  # fmt: skip
     """As documented for torch.nn.functional.cross_entropy."""
     live = _live(logits, where)
-    one_hot = (labels[..., None] == jnp.arange(logits.shape[-1])) & live
-    target = (1 - label_smoothing) * one_hot + label_smoothing * live / live.sum(-1, keepdims=True)
-    loss = -jnp.sum(class_weights * target * _finite(log_softmax(logits, -1, where, **options)), -1)
-    loss += (z_loss * logsumexp(_prepared(logits, where, **options), -1, keepdims=True) ** 2)[
-        ..., 0
-    ]
+    spread = live / jnp.maximum(live.sum(axis, keepdims=True), 1)
+    target = class_weights * ((1 - label_smoothing) * labels + label_smoothing * spread)
+    loss = -jnp.sum(target * _finite(log_softmax(logits, axis, where, **options)), axis)
+    if isinstance(z_loss, float) and z_loss == 0:
+        return loss
+    total = logsumexp(_prepared(logits, where, **options), axis, keepdims=True)
+    return loss + (z_loss * total**2).squeeze(axis)
+
+
+def softmax_cross_entropy_with_integer_labels(logits, labels, where=None, **options):
+    one_hot = (labels[..., None] == jnp.arange(logits.shape[-1])) & _live(logits, where)
+    loss = softmax_cross_entropy(logits, one_hot, -1, where, **options)
     return jnp.where(one_hot.any(-1), loss, 0.0)
+
+
+def softmax_focal_loss(logits, labels, where=None, gamma=2.0, class_weights=1.0, **options):
+    chosen, log_p = (
+        labels[..., None] == jnp.arange(logits.shape[-1]),
+        log_softmax(logits, -1, where, **options),
+    )
+    miss = jnp.where(chosen, 0.0, jnp.exp(log_p)).sum(-1, keepdims=True)
+    focus = jnp.where(miss > 0, miss, 1.0) ** gamma
+    return -jnp.where(chosen, class_weights * focus * _finite(log_p), 0.0).sum(-1)
 
 
 def entropy(logits, axis=-1, where=None, **options):
@@ -73,13 +118,13 @@ def log_prob_and_entropy(logits, labels, where=None, **options):
     return log_prob, jnp.where(labels >= 0, entropy(logits, -1, where, **options), 0.0)
 
 
-def softmax_kl_divergence(logits, target_logits, axis=-1, where=None, temperature=1.0):
-    log_p, log_q = (log_softmax(x, axis, where, temperature) for x in (logits, target_logits))
+def softmax_kl_divergence(logits, target_logits, axis=-1, where=None, **options):
+    log_p, log_q = (log_softmax(x, axis, where, **options) for x in (logits, target_logits))
     return jnp.sum(jnp.exp(log_q) * (_finite(log_q) - _finite(log_p)), axis)
 
 
-def softmax_js_divergence(logits, target_logits, axis=-1, where=None, beta=0.5, temperature=1.0):
-    log_p, log_q = (log_softmax(x, axis, where, temperature) for x in (logits, target_logits))
+def softmax_js_divergence(logits, target_logits, axis=-1, where=None, beta=0.5, **options):
+    log_p, log_q = (log_softmax(x, axis, where, **options) for x in (logits, target_logits))
     p, q = jnp.exp(log_p), jnp.exp(log_q)
     top = jax.lax.stop_gradient(_finite(jnp.maximum(log_p, log_q)))
     mixture = beta * jnp.exp(log_q - top) + (1 - beta) * jnp.exp(log_p - top)
@@ -153,3 +198,7 @@ def sigmoid_focal_loss(logits, labels, alpha=None, gamma=2.0, where=True):
     miss = labels / (1 + jnp.exp(logits)) + (1 - labels) / (1 + jnp.exp(-logits))
     balance = 1.0 if alpha is None else alpha * labels + (1 - alpha) * (1 - labels)
     return balance * miss**gamma * sigmoid_binary_cross_entropy(logits, labels, where=where)
+
+
+def silu(x):
+    return x / (1 + jnp.exp(-x))

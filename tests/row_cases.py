@@ -26,6 +26,7 @@ def inputs(name, shape, dtype="float32"):
         "t": uniform(6, (*rows, 1), low=0.7, high=2.0),
         "cap": jnp.float32(6.0),
         "share": jnp.float32(0.125),
+        "sink": normal(8, (*rows, 1)) + 5,
         "z": jnp.float32(0.01),
         "by_class": uniform(7, (width,), low=0.5, high=2.0),
     }
@@ -48,16 +49,38 @@ def _all_label_options(lib, d, x, t, cap, share, z, by_class):
     )
 
 
+def _all_dense_options(lib, d, x, positive, t, cap, share, z, by_class):
+    return lib.softmax_cross_entropy(
+        x,
+        positive,
+        where=d.where,
+        label_smoothing=share,
+        z_loss=z,
+        class_weights=by_class,
+        temperature=t,
+        soft_cap=cap,
+    )
+
+
 CASES = {
     "softmax": lambda lib, d, x: lib.softmax(x),
-    "softmax+options": lambda lib, d, x, t: lib.softmax(x, where=d.where, temperature=t),
+    "softmax+options": lambda lib, d, x, t, cap, sink: lib.softmax(
+        x, where=d.where, temperature=t, soft_cap=cap, sink=sink
+    ),
     "log_softmax": lambda lib, d, x: lib.log_softmax(x),
-    "log_softmax+options": lambda lib, d, x, t: lib.log_softmax(x, where=d.where, temperature=t),
+    "log_softmax+options": lambda lib, d, x, t, cap: lib.log_softmax(
+        x, where=d.where, temperature=t, soft_cap=cap
+    ),
     "logsumexp": lambda lib, d, x: lib.logsumexp(x, -1),
     "logsumexp+options": lambda lib, d, x, positive: lib.logsumexp(
         x, -1, positive, True, where=d.where
     ),
     "dense_loss": lambda lib, d, x, positive: lib.softmax_cross_entropy(x, positive, where=d.where),
+    "dense_loss+options": _all_dense_options,
+    "logmeanexp": lambda lib, d, x: lib.logmeanexp(x, -1, d.where),
+    "softmax_focal_loss+options": lambda lib, d, x, share, by_class: lib.softmax_focal_loss(
+        x, d.labels, gamma=share, class_weights=by_class
+    ),
     "label_loss": lambda lib, d, x: lib.softmax_cross_entropy_with_integer_labels(x, d.labels),
     "label_loss+options": _all_label_options,
     "entropy": lambda lib, d, x, t: lib.entropy(x, where=d.where, temperature=t),

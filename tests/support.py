@@ -22,6 +22,9 @@ needs_gpu_kernels = pytest.mark.skipif(
     jax.__version_info__ < (0, 11, 2),
     reason=f"the GPU kernels need JAX 0.11.2 or later, and this is {jax.__version__}",
 )
+needs_nnx = pytest.mark.skipif(
+    jax.__version_info__ >= (0, 12, 2), reason="flax.nnx needs JAX below 0.12.2"
+)
 ON_ACCELERATOR = jax.default_backend() != "cpu"
 on_cpu_only = pytest.mark.skipif(ON_ACCELERATOR, reason="tests the CPU kernel")
 merges_in_a_tree = pytest.mark.skipif(

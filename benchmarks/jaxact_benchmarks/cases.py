@@ -81,7 +81,8 @@ class Case:
                 return of_logits(inputs.x)
             value, pullback = jax.vjp(of_logits, inputs.x)
             ones = jax.tree.map(jnp.ones_like, value)
-            return value, pullback(ones if inputs.cotangent is None else inputs.cotangent)[0]
+            given = inputs.cotangent
+            return value, pullback(ones if given is None else given.astype(value.dtype))[0]
 
         return run
 

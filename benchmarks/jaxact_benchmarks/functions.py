@@ -13,6 +13,8 @@ from jax import Array
 
 import jaxact
 
+_CAP, _TEMPERATURE, _SINK, _SMOOTHING, _Z_LOSS = 30.0, 0.7, 2.0, 0.1, 1e-4
+
 
 @dataclasses.dataclass(frozen=True)
 class Function:
@@ -55,6 +57,33 @@ def _peer_js(x: Array, target: Array, axis: int, where: Array | None) -> Array:
 def _peer_hardmax(x: Array, axis: int, where: Array | None) -> Array:
     best = jnp.argmax(x if where is None else jnp.where(where, x, -jnp.inf), axis)
     return jax.nn.one_hot(best, x.shape[axis], dtype=x.dtype, axis=axis)
+
+
+def _peer_focal(x: Array, labels: Array, axis: int, where: Array | None) -> Array:
+    loss = optax.softmax_cross_entropy_with_integer_labels(x, labels, axis, where)
+    return (1 - jnp.exp(-loss)) ** 2 * loss
+
+
+def _peer_capped(x: Array, axis: int, where: Array | None) -> Array:
+    return jax.nn.softmax(_CAP * jnp.tanh(x / _CAP) / _TEMPERATURE, axis, where)
+
+
+def _peer_sink(x: Array, axis: int, where: Array | None) -> Array:
+    """With the sink in the normaliser, which is faster than appending it to the logits."""
+    x = x if where is None else jnp.where(where, x, -jnp.inf)
+    peak = jax.lax.stop_gradient(jnp.max(x, axis, keepdims=True, initial=_SINK))
+    e = jnp.exp(x - peak)
+    return e / (jnp.sum(e, axis, keepdims=True) + jnp.exp(_SINK - peak))
+
+
+def _peer_wide_log_softmax(x: Array, axis: int, where: Array | None) -> Array:
+    return jax.nn.log_softmax(x.astype(jnp.float32), axis, where)
+
+
+def _peer_smoothed(x: Array, labels: Array, axis: int, where: Array | None) -> Array:
+    smoothed = optax.smooth_labels(labels, _SMOOTHING, axis=axis, where=where)
+    loss = optax.softmax_cross_entropy(x, smoothed, axis, where)
+    return loss + _Z_LOSS * jax.nn.logsumexp(x, axis, where=where) ** 2
 
 
 def _online(x: Array, axis: int, where: Array | None, **keywords: Any) -> Array:
@@ -122,6 +151,28 @@ FUNCTIONS = {
     "log1mexp": _elementwise(jaxact.log1mexp, jax.nn.log1mexp, domain="fractions"),
     "hardmax": Function(jaxact.hardmax, _peer_hardmax, per_class=True),
     "OnlineSoftmax": Function(_online, jax.nn.logsumexp),
+    "silu": _elementwise(jaxact.silu, jax.nn.silu, lambda t, x: t.nn.functional.silu(x)),
+    "logmeanexp": Function(jaxact.logmeanexp, jax.nn.logmeanexp),
+    "softmax focal loss": _loss(jaxact.softmax_focal_loss, _peer_focal, None, "labels"),
+    "capped softmax": Function(
+        functools.partial(jaxact.softmax, soft_cap=_CAP, temperature=_TEMPERATURE),
+        _peer_capped,
+        per_class=True,
+    ),
+    "softmax with a sink": Function(
+        functools.partial(jaxact.softmax, sink=_SINK), _peer_sink, per_class=True
+    ),
+    "log_softmax in float32": Function(
+        functools.partial(jaxact.log_softmax, dtype=jnp.float32),
+        _peer_wide_log_softmax,
+        per_class=True,
+    ),
+    "smoothed dense cross-entropy": _loss(
+        functools.partial(jaxact.softmax_cross_entropy, label_smoothing=_SMOOTHING, z_loss=_Z_LOSS),
+        _peer_smoothed,
+        None,
+        "probabilities",
+    ),
 }
 HEADLINE = ("softmax", "logsumexp", "integer cross-entropy")
 CORE = (*HEADLINE, "log_softmax", "dense cross-entropy")

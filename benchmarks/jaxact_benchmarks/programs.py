@@ -17,7 +17,35 @@ from jax.sharding import PartitionSpec
 
 from jaxact_benchmarks.functions import FUNCTIONS
 
+
+def _segment_parts(x: Array, ids: Array, count: int) -> tuple[Array, Array, Array]:
+    """The usual composition's maxima, shifted logits and sums."""
+    peak = jax.ops.segment_max(jax.lax.stop_gradient(x), ids, count)
+    gap = x - peak[ids]
+    return peak, gap, jax.ops.segment_sum(jnp.exp(gap), ids, count)
+
+
+def _segment_softmax(x: Array, ids: Array, count: int) -> Array:
+    _, gap, total = _segment_parts(x, ids, count)
+    return jnp.exp(gap) / total[ids]
+
+
+def _segment_log_softmax(x: Array, ids: Array, count: int) -> Array:
+    _, gap, total = _segment_parts(x, ids, count)
+    return gap - jnp.log(total)[ids]
+
+
+def _segment_logsumexp(x: Array, ids: Array, count: int) -> Array:
+    peak, _, total = _segment_parts(x, ids, count)
+    return peak + jnp.log(total)
+
+
 PEERS = types.SimpleNamespace(
+    flax_attention=nn.dot_product_attention,
+    segment_softmax=_segment_softmax,
+    segment_log_softmax=_segment_log_softmax,
+    segment_logsumexp=_segment_logsumexp,
+    softmax_cross_entropy=optax.softmax_cross_entropy,
     softmax=jax.nn.softmax,
     log_softmax=jax.nn.log_softmax,
     logsumexp=jax.nn.logsumexp,
@@ -186,6 +214,48 @@ def router(tokens: int, experts: int) -> Program:
     return Program(step, arguments, (tokens, experts))
 
 
+def flax_layer(batch: int, length: int, dtype: str = "float32") -> Program:
+    """The gradient of a causal linen attention layer of 8 heads."""
+
+    def step(library: Any, params: Any, x: Array) -> Any:
+        layer = nn.MultiHeadAttention(8, dtype, attention_fn=library.flax_attention)
+        mask = nn.make_causal_mask(x[..., 0])
+        output, pullback = jax.vjp(lambda params: layer.apply(params, x, mask=mask), params)
+        return pullback(output)[0]["params"]["query"]["kernel"]
+
+    def arguments() -> tuple[Any, ...]:
+        x = _normal(0, batch, length, 256, dtype=dtype)
+        return nn.MultiHeadAttention(8).init(jax.random.key(1), x), x
+
+    return Program(step, arguments, (batch, 8, length, length))
+
+
+def graph(name: str, edges: int, nodes: int, heads: int, gradients: bool) -> Program:
+    """A segment function of the scores of edges that lie in no order."""
+
+    def step(library: Any, scores: Array, receivers: Array) -> Any:
+        output, pullback = jax.vjp(lambda x: getattr(library, name)(x, receivers, nodes), scores)
+        return (output, pullback(jnp.square(output))) if gradients else output
+
+    def arguments() -> tuple[Any, ...]:
+        receivers = jax.random.permutation(jax.random.key(1), jnp.arange(edges) % nodes)
+        return _normal(0, edges, heads), receivers
+
+    return Program(step, arguments, (heads, edges))
+
+
+def shared_logits(copies: int, rows: int, classes: int) -> Program:
+    """The dense loss of one set of logits against several sets of labels, under vmap."""
+
+    def step(library: Any, logits: Array, labels: Array) -> Array:
+        return jax.vmap(library.softmax_cross_entropy, (None, 0))(logits, labels)
+
+    def arguments() -> tuple[Any, ...]:
+        return _normal(0, rows, classes), jnp.abs(_normal(1, copies, rows, classes))
+
+    return Program(step, arguments, (rows, classes))
+
+
 ON_CPU = {
     "Flax classifier step, 128 x 10": classifier(128, 10),
     "Flax classifier step, 2048 x 1000": classifier(2048, 1000),
@@ -194,6 +264,17 @@ ON_CPU = {
     "segmentation step, 21 classes on axis 1": segmentation(21, 160),
     "sampling, 1 x 50257": sampling(1, 50257),
     "sampling, 32 x 131072": sampling(32, 131072),
+    "Flax attention layer step, 16 x 64": flax_layer(16, 64),
+    "Flax attention layer step, 2 x 768": flax_layer(2, 768),
+    "dense loss of shared logits, 10 classes": shared_logits(32, 8192, 10),
+    "dense loss of shared logits, 4096 classes": shared_logits(32, 32, 4096),
+} | {
+    f"{name}{' with gradient' * gradients}, {nodes} x {heads}": graph(
+        name, 2**20 // heads, nodes, heads, gradients
+    )
+    for name in ("segment_softmax", "segment_log_softmax", "segment_logsumexp")
+    for nodes, heads in ((10000, 8), (500, 1))
+    for gradients in (False, True)
 }
 ON_ACCELERATOR = {
     "head step, 131072 classes": language_head(4096, 1024, 131072),

@@ -20,12 +20,20 @@ def _log1mexp(x: Values) -> tuple[Values, Values]:
     return np.where(x < 1, np.log(-np.expm1(-x)), np.log1p(-np.exp(-x))), 1 / np.expm1(x)
 
 
+@np.errstate(all="ignore")
+def _silu(x: Values) -> tuple[Values, Values]:
+    bounded = np.clip(x, -1e3, 1e3)
+    value = np.maximum(x, bounded) * special.expit(x)
+    return value, special.expit(x) * (1 + bounded * special.expit(-x))
+
+
 ELEMENTWISE: dict[str, Callable[[Values], tuple[Values, Values]]] = {
     "sigmoid": lambda x: (special.expit(x), special.expit(x) * special.expit(-x)),
     "log_sigmoid": lambda x: (special.log_expit(x), special.expit(-x)),
     "softplus": lambda x: (-special.log_expit(-x), special.expit(x)),
     "logit": _logit,
     "log1mexp": _log1mexp,
+    "silu": _silu,
 }
 
 

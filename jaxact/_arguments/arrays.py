@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxact_kernels.maths.precision import working_dtype
 
@@ -58,12 +58,30 @@ def float_result(*arrays: Array) -> jnp.dtype:
     return dtype if jnp.issubdtype(dtype, jnp.floating) else working_float(*arrays)
 
 
+def with_result_dtype(x: Array, dtype: DTypeLike | None) -> tuple[Array, jnp.dtype]:
+    """`x`, widened if the caller asks for a result that its working dtype cannot hold; and that."""
+    if dtype is None:
+        return x, x.dtype
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"`dtype` must be a floating dtype; got {jnp.dtype(dtype)}.")
+    dtype = jnp.zeros((), dtype).dtype  # which warns of float64 without x64, as JAX does
+    return x.astype(dtype) if dtype.itemsize > working_dtype(x.dtype).itemsize else x, dtype
+
+
 def same_precision(*arrays: Array) -> list[Array]:
     """Floats that share a working dtype. Narrow ones stay narrow in memory where they can."""
     dtype = working_float(*arrays)
     return [
         array if working_dtype(array.dtype) == dtype else array.astype(dtype) for array in arrays
     ]
+
+
+def as_int32(array: Array) -> Array:
+    """An index that is too large for int32 stays too large for any row."""
+    if array.dtype.itemsize >= 4 and array.dtype != jnp.int32:
+        limits = jnp.iinfo(jnp.int32)
+        array = jnp.clip(array, max(limits.min, jnp.iinfo(array.dtype).min), limits.max)
+    return array.astype(jnp.int32)
 
 
 def as_mask(where: ArrayLike | None) -> Array | None:

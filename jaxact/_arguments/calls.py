@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import jax
 import jax.numpy as jnp
 from jax.core import Tracer
+from jax.typing import DTypeLike
 
 from jaxact._arguments.arrays import as_jit_argument
 from jaxact._dispatch.call import Call, RowFunction
@@ -25,6 +26,7 @@ class Settings(NamedTuple):
     implementation: str
     axis_name: AxisName
     is_eager: bool
+    dtype: DTypeLike | None  # of the result, if the caller chose one
 
     def call(self, function: RowFunction, rank: int) -> Call:
         """The checked call, for logits of this rank."""
@@ -32,26 +34,39 @@ class Settings(NamedTuple):
         return Call(function, _class_axes(self.axis, rank), request, _axis_names(self.axis_name))
 
 
-def settings_for(logits: Any, axis: Axis, implementation: str, axis_name: AxisName) -> Settings:
+def settings_for(
+    logits: Any,
+    axis: Axis,
+    implementation: str,
+    axis_name: AxisName,
+    dtype: DTypeLike | None = None,
+) -> Settings:
     """Call this outside jit, where it still shows whether the logits are being traced."""
     if type(axis) is not int and axis is not None:
         axis = _static_axes(axis)
     # `Settings(...)` would take a tenth of a small eager call's time.
     is_eager = not isinstance(logits, Tracer)
-    return tuple.__new__(Settings, (axis, implementation, axis_name, is_eager))
+    return tuple.__new__(Settings, (axis, implementation, axis_name, is_eager, dtype))
 
 
-def compiled(body: Body) -> Body:
-    """`jax.jit` for a body that takes one static argument, and then arrays as users pass them."""
+def compiled(name: str) -> Callable[[Body], Body]:
+    """`jax.jit` for a body that takes one static argument, and then arrays as users pass them.
 
-    @functools.partial(jax.jit, static_argnums=0)
-    @functools.wraps(body)
-    def jitted(static: Any, *arrays: Any) -> Any:
-        # Under `jax.disable_jit`, the checker would stop at a NaN that a select then discards.
-        with jax.debug_nans(False):
-            return body(static, *arrays)
+    Jaxprs and profiles show `name`, which is that of the public function.
+    """
 
-    return cast(Body, lambda static, *arrays: jitted(static, *map(as_jit_argument, arrays)))
+    def decorate(body: Body) -> Body:
+        @functools.wraps(body)
+        def named(static: Any, *arrays: Any) -> Any:
+            # Under `jax.disable_jit`, the checker would stop at a NaN that a select then discards.
+            with jax.debug_nans(False):
+                return body(static, *arrays)
+
+        named.__name__ = named.__qualname__ = name
+        jitted = jax.jit(named, static_argnums=0)
+        return cast(Body, lambda static, *arrays: jitted(static, *map(as_jit_argument, arrays)))
+
+    return decorate
 
 
 def _static_axes(axis: Any) -> tuple[int, ...]:

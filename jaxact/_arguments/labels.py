@@ -9,17 +9,24 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxact._arguments.arrays import as_array, as_floats, as_mask, broadcast_shape, with_rank
+from jaxact._arguments.arrays import (
+    as_array,
+    as_floats,
+    as_int32,
+    as_mask,
+    broadcast_shape,
+    with_rank,
+)
 from jaxact._arguments.calls import Settings
 from jaxact._arguments.logits import Rows
-from jaxact._arguments.options import CLASS_WEIGHTS, LABEL_SMOOTHING, TOKEN_WEIGHTS, Z_LOSS
+from jaxact._arguments.options import CLASS_WEIGHTS, GAMMA, LABEL_SMOOTHING, TOKEN_WEIGHTS, Z_LOSS
 from jaxact._dispatch.call import Call, RowFunction
 from jaxact._rows.records import Logits, LossOptions
 from jaxact_kernels.maths.precision import working_dtype
 
 
 class LabelOptions(NamedTuple):
-    """The options of a function of integer labels, as `Option.checked` returns them."""
+    """The options of a function of labels, as `Option.checked` returns them."""
 
     ignore_index: Any
     temperature: Any
@@ -28,12 +35,14 @@ class LabelOptions(NamedTuple):
     z_loss: Any = None
     class_weights: Any = None
     token_weights: Any = None
+    gamma: Any = None
 
     def per_row(self, rows: Rows) -> LossOptions:
         return LossOptions(
             rows.row_option(LABEL_SMOOTHING, self.label_smoothing),
             rows.row_option(Z_LOSS, self.z_loss),
             rows.row_option(TOKEN_WEIGHTS, self.token_weights),
+            rows.row_option(GAMMA, self.gamma),
         )
 
     def per_class(self, rows: Rows) -> Array | None:
@@ -57,21 +66,13 @@ def as_labels(labels: ArrayLike, ignore_index: ArrayLike | None) -> Array:
             "labels, use softmax_cross_entropy."
         )
     if ignore_index is None:
-        return _as_int32(array)
+        return as_int32(array)
     ignored = as_array("ignore_index", ignore_index)
     if ignored.ndim or not jnp.issubdtype(ignored.dtype, jnp.integer):
         raise TypeError(
             f"`ignore_index` must be one integer; got {ignored.dtype} of shape {ignored.shape}."
         )
-    return jnp.where(_as_int32(array) == _as_int32(ignored), -1, _as_int32(array))
-
-
-def _as_int32(array: Array) -> Array:
-    """A label that is too large for int32 stays too large for any row."""
-    if array.dtype.itemsize >= 4 and array.dtype != jnp.int32:
-        limits = jnp.iinfo(jnp.int32)
-        array = jnp.clip(array, max(limits.min, jnp.iinfo(array.dtype).min), limits.max)
-    return array.astype(jnp.int32)
+    return jnp.where(as_int32(array) == as_int32(ignored), -1, as_int32(array))
 
 
 def label_operands(

@@ -11,9 +11,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxact._arguments.arrays import as_floats, as_mask, broadcast_shape, with_rank
 from jaxact._arguments.calls import Settings
-from jaxact._arguments.options import SOFT_CAP, TEMPERATURE, Option
+from jaxact._arguments.options import SOFT_CAP, TEMPERATURE, TEMPERATURE_OR_ZERO, Option
 from jaxact._dispatch.call import Call, RowFunction
 from jaxact._rows.records import Logits
+from jaxact_kernels.maths.logits import is_greedy
 from jaxact_kernels.maths.precision import widen, working_dtype
 
 
@@ -57,8 +58,13 @@ class Rows(NamedTuple):
         return None if array is None else self.per_row(option.name, array)
 
     def inverse_temperature(self, temperature: ArrayLike | None) -> Array | None:
-        array = self.row_option(TEMPERATURE, temperature)
-        return None if array is None else _reciprocal(array)
+        may_be_greedy = self.call.function.may_be_greedy
+        array = self.row_option(TEMPERATURE_OR_ZERO if may_be_greedy else TEMPERATURE, temperature)
+        if array is None or not may_be_greedy:
+            return None if array is None else _reciprocal(array)
+        limits = jnp.finfo(array.dtype)
+        greedy = array < limits.tiny
+        return jnp.where(greedy, limits.max, _reciprocal(jnp.where(greedy, 1.0, array)))
 
     def logits(
         self,
@@ -69,7 +75,11 @@ class Rows(NamedTuple):
     ) -> Logits:
         """The logits, broadcast only as far as makes their rows differ, and along the classes."""
         x, where = with_rank((x, where), len(self.shape))
-        options = self.inverse_temperature(temperature), self.row_option(SOFT_CAP, soft_cap)
+        inverse, cap = self.inverse_temperature(temperature), self.row_option(SOFT_CAP, soft_cap)
+        if self.call.function.may_be_greedy and inverse is not None and cap is not None:
+            # A cap keeps the order of the logits, but rounding would tie those that it flattens.
+            cap = jnp.where(is_greedy(inverse), jnp.finfo(cap.dtype).max, cap)
+        options = inverse, cap
         classes = [n if axis in self.call.axes else 1 for axis, n in enumerate(self.shape, -x.ndim)]
         shapes = [each.shape for each in jax.tree.leaves((x, where, options))]
         if x.shape != self.shape:
@@ -95,11 +105,12 @@ def as_logits(
     x: ArrayLike,
     where: ArrayLike | None,
     temperature: ArrayLike | None = None,
+    soft_cap: ArrayLike | None = None,
 ) -> tuple[Call, Logits]:
     """The call and operands of a function of one set of logits, which the user knows as `name`."""
     x, where = as_floats(name, x), as_mask(where)
     rows = rows_of(function, settings, {name: x, "where": where})
-    return rows.call, rows.logits(x, where, temperature)
+    return rows.call, rows.logits(x, where, temperature, soft_cap)
 
 
 @jax.custom_jvp

@@ -78,6 +78,8 @@ class Option(NamedTuple):
 
 
 TEMPERATURE = Option("temperature", _POSITIVE)
+TEMPERATURE_OR_ZERO = Option("temperature", _NOT_NEGATIVE)
+SINK = Option("sink")
 SOFT_CAP = Option("soft_cap", _POSITIVE)
 LABEL_SMOOTHING = Option("label_smoothing", _FRACTION)
 Z_LOSS = Option("z_loss", _NOT_NEGATIVE)
@@ -87,3 +89,21 @@ POS_WEIGHT = Option("pos_weight")
 BETA = Option("beta", _SHARE)
 ALPHA = Option("alpha", _FRACTION)
 GAMMA = Option("gamma", _NOT_NEGATIVE)
+
+
+class SoftmaxOptions(NamedTuple):
+    temperature: Any = None
+    soft_cap: Any = None
+    sink: Any = None
+
+
+def softmax_options(x: Any, temperature: Any, soft_cap: Any, sink: Any) -> SoftmaxOptions | None:
+    """The checked options, or None if all are off, which keeps a small eager call quick."""
+    if temperature is ONE and soft_cap is None and sink is None:
+        return None
+    if not jnp.iscomplexobj(as_jit_argument(x)):
+        checked = TEMPERATURE_OR_ZERO.checked(temperature), SOFT_CAP.checked(soft_cap)
+        return SoftmaxOptions(*checked, SINK.checked(sink))
+    if soft_cap is not None or sink is not None:
+        raise TypeError("`soft_cap` and `sink` need real logits; got complex ones.")
+    return SoftmaxOptions(TEMPERATURE.checked(temperature))

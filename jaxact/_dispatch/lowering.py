@@ -17,6 +17,7 @@ from jaxact._dispatch.routes import Choice, Route, Target, choose
 from jaxact_kernels import backends, interpreter
 from jaxact_kernels.tuning import tuning
 from jaxact_kernels.xla import gpu as xla_gpu
+from jaxact_kernels.xla import segments
 from jaxact_kernels.xla.partitioning import is_auto_partitioned
 
 # Set by `explain`. It is told of each choice, and names a call that stands in for the operation.
@@ -40,7 +41,7 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, operation:
 
     run: Callable[..., list[Array]] = functools.partial(_run, operation, choice.route, target)
     if choice.route is Route.XLA:
-        if not (spelling := _gpu_spelling(operation, operands, target)):
+        if not (spelling := _spelling(operation, operands, target)):
             return mlir.lower_fun(operation.formula)(ctx, *values)
         run = functools.partial(operation.formula, run=spelling)
     mesh = results[0].sharding.mesh
@@ -58,8 +59,12 @@ def lower(platform: str, ctx: mlir.LoweringRuleContext, *values: Any, operation:
         return mlir.lower_fun(run)(ctx, *values)
 
 
-def _gpu_spelling(operation: Operation, operands: Sequence[Any], target: Target) -> Spelling | None:
-    """The XLA route's form for GPUs, unless the plain one has to serve."""
+def _spelling(operation: Operation, operands: Sequence[Any], target: Target) -> Spelling | None:
+    """The XLA route's form for this target, unless the plain one has to serve."""
+    if count := operation.call.segments:
+        return functools.partial(
+            segments.run, count=count, in_float64=target.platform in ("cpu", "cuda")
+        )
     if capability := tuning.get().xla_as_on_gpu:
         target = target._replace(platform="cuda", capabilities=frozenset({capability}))
     if target.platform != "cuda" or operation.transposed or not operation.call.axes:

@@ -1,6 +1,7 @@
 """A row operation as the parameter of a primitive: its signature, and its plain formula."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,10 +13,11 @@ from jax.interpreters import ad
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxact._dispatch.call import Call
-from jaxact_kernels.maths.operands import Tile
+from jaxact_kernels.maths.operands import CLASS_OPERANDS, Tile
 from jaxact_kernels.maths.precision import narrow
 from jaxact_kernels.maths.program import RowProgram
 from jaxact_kernels.xla import kernel as xla
+from jaxact_kernels.xla import segments
 
 Spelling = Callable[[RowProgram, Tile, tuple[int, ...]], Tile]
 
@@ -60,12 +62,27 @@ class Operation:
     def names(self) -> tuple[str, ...]:
         return self.fixed + tuple(slot.name for slot in self.inputs)
 
+    def __repr__(self) -> str:
+        return self.name  # for printed jaxprs
+
+    def shape(self, operands: Sequence[ShapedArray]) -> tuple[int, ...]:
+        """That of a value per class."""
+        per_class = [name in CLASS_OPERANDS for name in self.fixed]
+        per_class += [slot.per_class for slot in self.inputs]
+        plain_rows = dataclasses.replace(self.call, segments=None)
+        return jnp.broadcast_shapes(
+            *(
+                each.shape if has_classes else plain_rows.row_shape(each.shape)
+                for each, has_classes in zip(operands, per_class, strict=True)
+            )
+        )
+
     def transpose(self) -> "Operation":
         return dataclasses.replace(self, transposed=not self.transposed)
 
     def types(self, slots: Sequence[Slot], operands: Sequence[ShapedArray]) -> list[ShapedArray]:
         """The type of each slot beside these operands."""
-        shape = jnp.broadcast_shapes(*(operand.shape for operand in operands))
+        shape = self.shape(operands)
         shardings = [operand.sharding for operand in operands]
         mesh = max((sharding.mesh for sharding in shardings), key=lambda mesh: not mesh.empty)
         entries = zip(*(sharding.spec for sharding in shardings), strict=True)
@@ -80,7 +97,7 @@ class Operation:
             for slot in slots
         ]
 
-    def formula(self, *arguments: Array, run: Spelling = xla.run) -> list[Array]:
+    def formula(self, *arguments: Array, run: Spelling | None = None) -> list[Array]:
         """The outputs in JAX operations. By default, ordinary autodiff can go through them."""
         types = self.types(self.outputs, [jax.typeof(argument) for argument in arguments])
         if self.transposed:
@@ -88,6 +105,8 @@ class Operation:
             zeros = [ad.instantiate_zeros(ad.Zero(each)) for each in types]
             _, pullback = jax.vjp(lambda *linear: self.transpose().formula(*fixed, *linear), *zeros)
             return list(pullback(list(cotangents)))
+        count = self.call.segments
+        run = run or (functools.partial(segments.run, count=count) if count else xla.run)
         values = run(self.program, dict(zip(self.names, arguments, strict=True)), self.call.axes)
         rounded = jnp.astype if self.linear else narrow
         return [

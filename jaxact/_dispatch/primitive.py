@@ -36,9 +36,7 @@ def row_operation(program: RowProgram, call: Call, fixed: Tile, linear: Tile | N
         Slot(name, False, jnp.dtype(jnp.int32) if name in program.integer_outputs else working)
         for name in program.row_outputs()
     ]
-    results += [
-        Slot(name, True, operands[like].dtype) for name, like in program.class_outputs().items()
-    ]
+    results += [Slot(name, True, dtype) for name, dtype in program.class_dtypes(operands).items()]
     slots = [Slot(name, name in CLASS_OPERANDS, value.dtype) for name, value in linear.items()]
     operation = Operation(program, call, tuple(fixed), tuple(slots), tuple(results))
     arguments = vary_alike(list(operands.values()))

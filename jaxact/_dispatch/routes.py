@@ -14,7 +14,7 @@ from jaxact._dispatch.operation import Operation
 from jaxact_kernels.backends import Backend
 from jaxact_kernels.cpu import ffi
 from jaxact_kernels.gpu.plan import MAX_WIDTH, SHARED_MEMORY
-from jaxact_kernels.launch import DTYPES
+from jaxact_kernels.maths.precision import KERNEL_DTYPES
 from jaxact_kernels.xla import one_block
 
 _GPU_JAX_VERSION = (0, 11, 2)
@@ -59,7 +59,9 @@ def choose(operation: Operation, operands: Sequence[ShapedArray], target: Target
         return Choice(route, "requested")
     if operation.transposed:
         return Choice(Route.XLA, "forward-mode tangents have no kernel")
-    shape = jnp.broadcast_shapes(*(operand.shape for operand in operands))
+    if operation.call.segments:
+        return Choice(Route.XLA, "segments have no kernel")
+    shape = operation.shape(operands)
     obstacle = _chip_obstacle(route, target) or _operand_obstacle(route, operands, shape, operation)
     if obstacle and request.is_strict:
         raise ValueError(
@@ -137,7 +139,7 @@ def _operand_obstacle(
     shape: tuple[int, ...],
     operation: Operation,
 ) -> str | None:
-    dtypes = [*DTYPES, jnp.float64] if route is Route.LLVM else DTYPES
+    dtypes = [*KERNEL_DTYPES, jnp.float64] if route is Route.LLVM else KERNEL_DTYPES
     for operand in operands:
         if jnp.issubdtype(operand.dtype, jnp.floating) and operand.dtype not in dtypes:
             names = ", ".join(jnp.dtype(each).name for each in dtypes)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, get_args
 import jax
 
 Implementation = Literal["auto", "xla", "llvm", "pallas", "interpret_gpu", "interpret_tpu"]
+"""The routes that a call may ask for."""
 
 
 class Request(NamedTuple):
@@ -37,9 +38,16 @@ def use_implementation(value: Implementation) -> AbstractContextManager[None]:
     any such context, the setting is the environment variable `JAXACT_IMPLEMENTATION`, as it was
     when jaxact was imported.
 
-    >>> with jaxact.use_implementation("xla"):
-    ...     print(jaxact.softmax(jnp.zeros(4)))
-    [0.25 0.25 0.25 0.25]
+    Returns:
+        The context manager.
+
+    Raises:
+        ValueError: If `value` is not an `Implementation`.
+
+    Examples:
+        >>> with jaxact.use_implementation("xla"):
+        ...     print(jaxact.softmax(jnp.zeros(4)))
+        [0.25 0.25 0.25 0.25]
     """
     return _setting(_checked("The implementation", value))
 

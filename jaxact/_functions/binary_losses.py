@@ -10,13 +10,15 @@ from jax.typing import ArrayLike
 from jaxact._arguments.arrays import as_floats, as_mask, broadcast_shape, same_precision, with_rank
 from jaxact._arguments.calls import compiled
 from jaxact._arguments.options import ALPHA, GAMMA, POS_WEIGHT, TWO
-from jaxact._functions.sigmoid import ELEMENTWISE, exact_softplus
+from jaxact._functions.elementwise import ELEMENTWISE
+from jaxact._functions.sigmoid import exact_softplus
 from jaxact._rows.arithmetic import apply_weight
 from jaxact._rows.derivatives import Backward, differentiable
 from jaxact._rows.sharding import on_shards
 from jaxact_kernels.maths.precision import widen, working_dtype
 from jaxact_kernels.maths.series import exp_remainder
 from jaxact_kernels.xla.cpu_elementwise import exp_of_nonpositive, in_one_loop, log1p_of_fraction
+from jaxact_kernels.xla.logarithms import log
 
 
 def sigmoid_binary_cross_entropy(
@@ -28,7 +30,7 @@ def sigmoid_binary_cross_entropy(
 ) -> Array:
     """`-pos_weight * y * log(p) - (1 - y) * log(1 - p)`, for `p = sigmoid(logits)`, elementwise.
 
-    The result is at least float32. An infinite logit costs 0 if its label agrees, else `+inf`.
+    An infinite logit costs 0 if its label agrees, else `+inf`.
 
     Args:
         logits: Log-odds.
@@ -36,11 +38,18 @@ def sigmoid_binary_cross_entropy(
         pos_weight: The weight of positives; for one per label, shaped like the last axis.
         where: False marks a missing label: loss and gradient are 0, whatever the inputs hold.
 
-    >>> logits, labels = jnp.array([2.0, 2.0, 2.0]), jnp.array([1.0, 0.0, jnp.nan])
-    >>> print(jaxact.sigmoid_binary_cross_entropy(logits, labels, where=~jnp.isnan(labels)))
-    [0.127 2.127 0.   ]
+    Returns:
+        One loss per logit, in at least float32.
+
+    Raises:
+        ValueError: If shapes do not broadcast.
+
+    Examples:
+        >>> logits, labels = jnp.array([2.0, 2.0, 2.0]), jnp.array([1.0, 0.0, jnp.nan])
+        >>> print(jaxact.sigmoid_binary_cross_entropy(logits, labels, where=~jnp.isnan(labels)))
+        [0.127 2.127 0.   ]
     """
-    return _loss(False, logits, labels, where, POS_WEIGHT.checked(pos_weight), None, None)
+    return _cross_entropy(False, logits, labels, where, POS_WEIGHT.checked(pos_weight), None, None)
 
 
 def sigmoid_focal_loss(
@@ -53,15 +62,23 @@ def sigmoid_focal_loss(
 ) -> Array:
     """Sigmoid cross-entropy times `miss**gamma`, where `miss = y * (1 - p) + (1 - y) * p`.
 
+    The edge cases and the other arguments are those of `sigmoid_binary_cross_entropy`.
+
     Args:
         alpha: From 0 to 1. If given, also multiplies by `alpha * y + (1 - alpha) * (1 - y)`.
         gamma: At least 0. The larger, the less easy examples count.
-        logits, labels, where: As for `sigmoid_binary_cross_entropy`, as are the edge cases.
 
-    >>> print(jaxact.sigmoid_focal_loss(jnp.array([2.0, -2.0]), jnp.array([1.0, 1.0])))
-    [0.002 1.65 ]
+    Returns:
+        One loss per logit, in at least float32.
+
+    Raises:
+        ValueError: If shapes do not fit, or an option is out of range.
+
+    Examples:
+        >>> print(jaxact.sigmoid_focal_loss(jnp.array([2.0, -2.0]), jnp.array([1.0, 1.0])))
+        [0.002 1.65 ]
     """
-    return _loss(True, logits, labels, where, None, ALPHA.checked(alpha), GAMMA.checked(gamma))
+    return _focal(True, logits, labels, where, None, ALPHA.checked(alpha), GAMMA.checked(gamma))
 
 
 class _Operands(NamedTuple):
@@ -157,7 +174,7 @@ def _focal_slopes(pair: _Pair) -> _Operands:
         apply_weight(balance * focus, label_slope),
     )
     if pair.gamma is not None:
-        log_miss = jnp.log(jnp.where(miss > 0.0, miss, 1.0))
+        log_miss = log(jnp.where(miss > 0.0, miss, 1.0))
         slopes = slopes._replace(gamma=apply_weight(balance * log_miss, unbalanced))
     if pair.alpha is not None:
         slopes = slopes._replace(
@@ -193,7 +210,6 @@ def binary_cross_entropy(
     return _rule(False, _Operands(x, labels, where, pos_weight))
 
 
-@compiled
 def _loss(
     is_focal: bool,
     logits: ArrayLike,
@@ -214,3 +230,7 @@ def _loss(
     operands = _Operands(x, y, as_mask(where), *options)
     operands = with_rank(operands, len(broadcast_shape(operands._asdict())))
     return on_shards(lambda _, shards: _rule(is_focal, shards), ELEMENTWISE, operands)
+
+
+_cross_entropy = compiled("sigmoid_binary_cross_entropy")(_loss)
+_focal = compiled("sigmoid_focal_loss")(_loss)

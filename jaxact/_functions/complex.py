@@ -13,6 +13,8 @@ from jaxact._dispatch.call import RowFunction
 
 
 def check_complex_call(function: RowFunction, settings: Settings) -> None:
+    if settings.dtype is not None:
+        raise TypeError(f"{function.name} takes `dtype` only with real input; cast the result.")
     if settings.implementation not in ("auto", "xla") or settings.axis_name is not None:
         raise ValueError(
             f"{function.name} takes complex input only through XLA and without `axis_name`; got "
@@ -30,7 +32,7 @@ def complex_softmax(
 ) -> Array:
     check_complex_call(function, settings)
     x = jnp.asarray(x)
-    rows = rows_of(function, settings, {"x": x.real})
+    rows = rows_of(function._replace(may_be_greedy=False), settings, {"x": x.real})
     if (inverse_temperature := rows.inverse_temperature(temperature)) is not None:
         x = x * inverse_temperature.astype(x.dtype)
     return peer(x, rows.call.axes, as_mask(where))

@@ -1,22 +1,18 @@
-"""Softmax cross-entropy, for dense and for integer labels."""
+"""Softmax cross-entropy for integer labels."""
 
 import functools
 from typing import Any, Literal, overload
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxact._arguments.arrays import as_floats, same_precision, with_rank
 from jaxact._arguments.calls import Axis, AxisName, Settings, compiled, settings_for
 from jaxact._arguments.labels import (
     LabelOperands,
     LabelOptions,
-    class_or_example_mask,
     label_operands,
 )
-from jaxact._arguments.logits import rows_of
 from jaxact._arguments.options import (
     CLASS_WEIGHTS,
     LABEL_SMOOTHING,
@@ -28,90 +24,13 @@ from jaxact._arguments.options import (
 )
 from jaxact._dispatch.call import Call, RowFunction
 from jaxact._dispatch.settings import Implementation
-from jaxact._rows.composed import from_normalised, log_softmax_of
-from jaxact._rows.label_losses import label_loss, loss_statistics, weighted_cross_entropy
+from jaxact._rows.label_losses import label_loss, loss_statistics
 from jaxact._rows.labels import locate_labels
 from jaxact._rows.metrics import TokenMetrics, local_prediction, token_metrics
-from jaxact._rows.records import Logits
-from jaxact._rows.sharding import on_shards, shard_total
+from jaxact._rows.sharding import on_shards
 from jaxact._rows.statistics import statistics
-from jaxact_kernels.maths.logits import masked
-from jaxact_kernels.maths.operands import Tile
-from jaxact_kernels.maths.precision import widen
-from jaxact_kernels.maths.statistics import Statistics, Weighting
 
-_DENSE = RowFunction("softmax_cross_entropy")
 _INTEGER = RowFunction("softmax_cross_entropy_with_integer_labels")
-
-
-def softmax_cross_entropy(
-    logits: ArrayLike,
-    labels: ArrayLike,
-    axis: Axis = -1,
-    where: ArrayLike | None = None,
-    *,
-    implementation: Implementation = "auto",
-    axis_name: AxisName = None,
-) -> Array:
-    """`-sum(labels * log_softmax(logits))` for each example, in at least float32.
-
-    A zero label on a `-inf` logit contributes 0; a positive one makes the loss `+inf`.
-
-    Args:
-        logits: Unnormalised log-probabilities.
-        labels: One-hot or soft labels, which broadcast against `logits`.
-        where: False removes a class with its label. Without the class axis, it masks examples.
-        axis, implementation, axis_name: As for `softmax`.
-
-    >>> print(jaxact.softmax_cross_entropy(jnp.array([[0.0, -jnp.inf]]), jnp.array([[1.0, 0.0]])))
-    [0.]
-    """
-    return _dense(settings_for(logits, axis, implementation, axis_name), logits, labels, where)
-
-
-@compiled
-def _dense(
-    settings: Settings, logits: ArrayLike, labels: ArrayLike, where: ArrayLike | None
-) -> Array:
-    x = as_floats("logits", logits)
-    x, labels = same_precision(x, as_floats("labels", labels, beside=x))
-    remedy = "For class indices, use softmax_cross_entropy_with_integer_labels."
-    arrays = {"logits": x, "labels": labels}
-    where = class_or_example_mask(where, rows_of(_DENSE, settings, arrays, remedy))
-    rows = rows_of(_DENSE, settings, arrays | {"where": where})
-    operands = rows.logits(x, where), with_rank(labels, len(rows.shape))
-    is_shared = operands[0].x.shape != rows.shape
-    body = _dense_on_shared_logits if is_shared else _dense_on_shard
-    return on_shards(body, rows.call, operands).squeeze(rows.call.axes)
-
-
-def _dense_on_shard(call: Call, operands: tuple[Logits, Array]) -> Array:
-    (logits, labels), program = operands, Statistics(weighting=Weighting.LABELS)
-    return weighted_cross_entropy(statistics(call, logits, program, gap_weights=labels))
-
-
-def _dense_on_shared_logits(call: Call, operands: tuple[Logits, Array]) -> Array:
-    """Logits that several sets of labels share are normalised once."""
-    logits, labels = operands
-
-    def loss(tile: Tile) -> Array:
-        # Infinities are counted apart, so that the work for each pair is plain products.
-        weights, log_p = masked(widen(labels), tile, 0.0), log_softmax_of(tile)
-        impossible = log_p == -jnp.inf
-        finite = _row_products(call, weights, jnp.where(impossible, 0.0, log_p))
-        ruled_out = _row_products(call, weights, impossible.astype(log_p.dtype))
-        infinite = jnp.where(ruled_out > 0.0, jnp.inf, jnp.where(ruled_out < 0.0, -jnp.inf, 0.0))
-        return shard_total(infinite - finite, call)
-
-    return from_normalised(loss, call, logits)
-
-
-def _row_products(call: Call, left: Array, right: Array) -> Array:
-    """`sum(left * right)` along the classes, as a matrix product where the rows pair up."""
-    axes = list(range(left.ndim))
-    rows = [axis for axis in axes if axis - left.ndim not in call.axes]
-    products = jnp.einsum(left, axes, right, axes, rows, precision=jax.lax.Precision.HIGHEST)
-    return jnp.expand_dims(products, call.axes)
 
 
 @overload
@@ -168,10 +87,11 @@ def softmax_cross_entropy_with_integer_labels(
     implementation: Implementation = "auto",
     axis_name: AxisName = None,
 ) -> Array | tuple[Array, TokenMetrics]:
-    """`-log_softmax(logits)[label]` for each example, in at least float32.
+    """`-log_softmax(logits)[label]` for each example.
 
     A negative label, or one on a masked class, is padding: its loss and gradient are 0. A label
-    on a `-inf` logit gives `+inf`. A label past the last class gives NaN, and no gradient.
+    on a `-inf` logit gives `+inf`. A label past the last class gives NaN, and no gradient. The
+    other arguments are those of `softmax`.
 
     Args:
         logits: Unnormalised log-probabilities.
@@ -181,13 +101,20 @@ def softmax_cross_entropy_with_integer_labels(
         label_smoothing: The share of each label that is spread over the possible classes.
         z_loss: Adds `z_loss * logsumexp**2`.
         class_weights: One weight per class, as `weight` in PyTorch's `cross_entropy`.
-        soft_cap: Replaces each logit by `soft_cap * tanh(logit / soft_cap)`, before `temperature`.
+        temperature: Positive; a scalar or one value per row.
         return_aux: Whether to return `(loss, TokenMetrics)`, for logging.
-        axis, temperature, implementation, axis_name: As for `softmax`.
 
-    >>> logits = jnp.array([[2.0, 0.0], [2.0, 0.0]])
-    >>> print(jaxact.softmax_cross_entropy_with_integer_labels(logits, jnp.array([0, -100])))
-    [0.127 0.   ]
+    Returns:
+        One loss per example, in at least float32; with `return_aux`, that and the `TokenMetrics`.
+
+    Raises:
+        ValueError: If shapes do not fit, or an option is out of range.
+        TypeError: If `labels` are not integers.
+
+    Examples:
+        >>> logits = jnp.array([[2.0, 0.0], [2.0, 0.0]])
+        >>> print(jaxact.softmax_cross_entropy_with_integer_labels(logits, jnp.array([0, -100])))
+        [0.127 0.   ]
     """
     options = LabelOptions(
         ignore_index,
@@ -201,7 +128,7 @@ def softmax_cross_entropy_with_integer_labels(
     return _integer((settings, bool(return_aux)), logits, labels, where, options)
 
 
-@compiled
+@compiled(_INTEGER.name)
 def _integer(
     static: tuple[Settings, bool],
     logits: ArrayLike,

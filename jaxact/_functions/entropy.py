@@ -25,26 +25,36 @@ def entropy(
     where: ArrayLike | None = None,
     *,
     temperature: ArrayLike = ONE,
+    soft_cap: ArrayLike | None = None,
     implementation: Implementation = "auto",
     axis_name: AxisName = None,
 ) -> Array:
-    """`-sum(p * log(p))` in nats, for `p = softmax(logits)`, in at least float32.
+    """`-sum(p * log(p))` in nats, for `p = softmax(logits)`.
 
     Masked and `-inf` classes contribute 0, and a row with no class left gives 0. The arguments
-    are those of `softmax`.
+    are those of `softmax`, with a positive `temperature`.
 
-    >>> print(jaxact.entropy(jnp.array([[0.0, 0.0, -jnp.inf]])))
-    [0.693]
+    Returns:
+        One value per row, in at least float32.
+
+    Raises:
+        ValueError: If shapes do not fit, or an option is out of range.
+
+    Examples:
+        >>> print(jaxact.entropy(jnp.array([[0.0, 0.0, -jnp.inf]])))
+        [0.693]
     """
     settings = settings_for(logits, axis, implementation, axis_name)
-    return _entropy(settings, logits, where, TEMPERATURE.checked(temperature))
+    return _entropy(
+        settings, logits, where, TEMPERATURE.checked(temperature), SOFT_CAP.checked(soft_cap)
+    )
 
 
-@compiled
+@compiled(_ENTROPY.name)
 def _entropy(
-    settings: Settings, x: ArrayLike, where: ArrayLike | None, temperature: ArrayLike | None
+    settings: Settings, x: ArrayLike, where: ArrayLike | None, *options: ArrayLike | None
 ) -> Array:
-    call, logits = as_logits(_ENTROPY, settings, "logits", x, where, temperature)
+    call, logits = as_logits(_ENTROPY, settings, "logits", x, where, *options)
     return on_shards(_entropy_on_shard, call, logits).squeeze(call.axes)
 
 
@@ -70,8 +80,16 @@ def log_prob_and_entropy(
     the log-probability `-inf`, and its row's true entropy. The arguments are those of
     `softmax_cross_entropy_with_integer_labels`.
 
-    >>> print(*jaxact.log_prob_and_entropy(jnp.array([[2.0, 0.0]]), jnp.array([1])))
-    [-2.127] [0.365]
+    Returns:
+        The log-probability and the entropy of each example, in at least float32.
+
+    Raises:
+        ValueError: If shapes do not fit, or an option is out of range.
+        TypeError: If `labels` are not integers.
+
+    Examples:
+        >>> print(*jaxact.log_prob_and_entropy(jnp.array([[2.0, 0.0]]), jnp.array([1])))
+        [-2.127] [0.365]
     """
     options = LabelOptions(
         ignore_index, TEMPERATURE.checked(temperature), SOFT_CAP.checked(soft_cap)
@@ -80,7 +98,7 @@ def log_prob_and_entropy(
     return _with_log_prob(settings, logits, labels, where, options)
 
 
-@compiled
+@compiled(_WITH_LOG_PROB.name)
 def _with_log_prob(
     settings: Settings,
     logits: ArrayLike,

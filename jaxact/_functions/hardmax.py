@@ -29,13 +29,21 @@ def hardmax(
     A row with no class left is all 0, and a NaN logit makes its row NaN. The gradient is zero.
     The arguments are those of `softmax`. Of several axes, `axis_name` splits the first.
 
-    >>> print(jaxact.hardmax(jnp.array([1.0, 3.0, 3.0])))
-    [0. 1. 0.]
+    Returns:
+        Zeros and ones like `x`.
+
+    Raises:
+        ValueError: If shapes do not fit.
+        TypeError: If `x` is complex, or `where` holds floats.
+
+    Examples:
+        >>> print(jaxact.hardmax(jnp.array([1.0, 3.0, 3.0])))
+        [0. 1. 0.]
     """
     return _hardmax(settings_for(x, axis, "auto", axis_name), x, where)
 
 
-@compiled
+@compiled(_HARDMAX.name)
 def _hardmax(settings: Settings, x: ArrayLike, where: ArrayLike | None) -> Array:
     x = jax.lax.stop_gradient(as_floats("x", x))
     return _one_hot(*as_logits(_HARDMAX, settings, "x", x, where)).astype(x.dtype)

@@ -127,15 +127,25 @@ def linear_softmax_cross_entropy(
         reduction: "mean" divides the sum by that of token weight times class weight over the
             tokens that are not padding, and is 0 if that is. Under `jax.grad`, "sum" and "mean"
             take three matrix products where "none" takes four.
-        precision: That of the matrix products, as in `jax.lax.dot`.
+        precision: That of the matrix products; by default that of `jax.default_matmul_precision`.
+            With bfloat16 inputs at the default precision, the logits' gradient is rounded to
+            bfloat16 for its two products.
         chunk_size: The most tokens in a chunk, or the most tokens and classes in a tile. With the
             pair, memory does not grow with the classes, and every reduction takes four products.
         where: Shape `(classes,)`; False removes a class, such as one that pads the vocabulary.
         return_aux: Whether to return `(loss, TokenMetrics)`. It takes no further product.
 
-    >>> hidden, weights = jnp.ones((3, 8)), jnp.zeros((8, 100))
-    >>> print(jaxact.linear_softmax_cross_entropy(hidden, weights, jnp.array([4, 7, -100])))
-    [4.605 4.605 0.   ]
+    Returns:
+        One loss per token, or their reduction; with `return_aux`, that and the `TokenMetrics`.
+
+    Raises:
+        ValueError: If shapes do not fit, or an option, `reduction` or `chunk_size` is invalid.
+        TypeError: If `labels` are not integers.
+
+    Examples:
+        >>> hidden, weights = jnp.ones((3, 8)), jnp.zeros((8, 100))
+        >>> print(jaxact.linear_softmax_cross_entropy(hidden, weights, jnp.array([4, 7, -100])))
+        [4.605 4.605 0.   ]
     """
     options = LabelOptions(
         ignore_index,
@@ -172,9 +182,17 @@ def linear_log_prob_and_entropy(
     The results are those of `log_prob_and_entropy`, and the arguments those of
     `linear_softmax_cross_entropy`.
 
-    >>> hidden, weights = jnp.ones((2, 8)), jnp.zeros((8, 100))
-    >>> print(*jaxact.linear_log_prob_and_entropy(hidden, weights, jnp.array([4, -1])))
-    [-4.605  0.   ] [4.605 0.   ]
+    Returns:
+        The log-probability and the entropy of each token.
+
+    Raises:
+        ValueError: If shapes do not fit, or an option or `chunk_size` is invalid.
+        TypeError: If `labels` are not integers.
+
+    Examples:
+        >>> hidden, weights = jnp.ones((2, 8)), jnp.zeros((8, 100))
+        >>> print(*jaxact.linear_log_prob_and_entropy(hidden, weights, jnp.array([4, -1])))
+        [-4.605  0.   ] [4.605 0.   ]
     """
     options = LabelOptions(
         ignore_index, TEMPERATURE.checked(temperature), SOFT_CAP.checked(soft_cap)
@@ -189,7 +207,7 @@ def _batch(function: RowFunction, settings: HeadSettings, *arguments: Any) -> tu
     return rows.call, batch._replace(label=token_labels(rows, labels, options.ignore_index))
 
 
-@compiled
+@compiled(_CROSS_ENTROPY.name)
 def _cross_entropy(static: tuple[HeadSettings, bool], *arguments: Any) -> Any:
     settings, return_aux = static
     call, batch = _batch(_CROSS_ENTROPY, settings, *arguments)
@@ -223,7 +241,7 @@ def _losses(
     return losses, token_metrics(call, *given, tokens.options, prediction, classes)
 
 
-@compiled
+@compiled(_WITH_LOG_PROB.name)
 def _log_prob_and_entropy(settings: HeadSettings, *arguments: Any) -> tuple[Array, Array]:
     def both(call: Call, operands: Operands) -> tuple[None, tuple[Array, Array]]:
         labels, inverse_temperature = operands.tokens.labels, operands.tokens.inverse_temperature

@@ -23,9 +23,8 @@ from jaxact._head.products import AllLogits
 from jaxact._head.records import Operands
 from jaxact._head.reductions import reduced, weighted
 from jaxact._rows.divergences import Pair, divergence
-from jaxact._rows.records import Logits, as_tile
+from jaxact._rows.records import Logits
 from jaxact._rows.sharding import first_copy
-from jaxact_kernels.maths.logits import capped
 
 _KL = RowFunction("linear_softmax_kl_divergence", makes_logits=True)
 _JS = RowFunction("linear_softmax_js_divergence", makes_logits=True)
@@ -55,21 +54,29 @@ def linear_softmax_kl_divergence(
     pass. The other arguments are those of `linear_softmax_cross_entropy`.
 
     Args:
-        hidden, weights, bias: The student's, whose logits are `hidden @ weights + bias`.
-        target_hidden, target_weights, target_bias: The teacher's, with its own number of features.
+        hidden: The student's, whose logits are `hidden @ weights + bias`.
+        target_hidden: The teacher's, which has its own number of features. Its logits are
+            `target_hidden @ target_weights + target_bias`.
         token_weights: A factor on each token's divergence. 0 makes the token padding.
-        temperature, soft_cap: These apply to both sides.
+        temperature: Applies to both sides, as does `soft_cap`.
         chunk_size: The most tokens in a chunk, which has all the classes.
 
-    >>> student, teacher = jnp.zeros((1, 3)), jnp.ones((1, 1))
-    >>> weights, teacher_weights = jnp.zeros((3, 2)), jnp.array([[2.0, 0.0]])
-    >>> print(jaxact.linear_softmax_kl_divergence(student, weights, teacher, teacher_weights))
-    [0.328]
+    Returns:
+        One value per token, or their reduction.
+
+    Raises:
+        ValueError: If shapes do not fit, or an option, `reduction` or `chunk_size` is invalid.
+
+    Examples:
+        >>> student, teacher = jnp.zeros((1, 3)), jnp.ones((1, 1))
+        >>> weights, teacher_weights = jnp.zeros((3, 2)), jnp.array([[2.0, 0.0]])
+        >>> print(jaxact.linear_softmax_kl_divergence(student, weights, teacher, teacher_weights))
+        [0.328]
     """
     settings = head_settings(hidden, implementation, axis_name, precision, chunk_size, reduction)
     options = _options(temperature, soft_cap, token_weights)
     sides = hidden, weights, bias, target_hidden, target_weights, target_bias
-    return _divergence((_KL, settings), where, options, None, *sides)
+    return _kl((_KL, settings), where, options, None, *sides)
 
 
 def linear_softmax_js_divergence(
@@ -95,15 +102,22 @@ def linear_softmax_js_divergence(
 
     `beta` is that function's, and the other arguments are those of `linear_softmax_kl_divergence`.
 
-    >>> student, teacher = jnp.zeros((1, 3)), jnp.ones((1, 1))
-    >>> weights, teacher_weights = jnp.zeros((3, 2)), jnp.array([[2.0, 0.0]])
-    >>> print(jaxact.linear_softmax_js_divergence(student, weights, teacher, teacher_weights))
-    [0.09]
+    Returns:
+        One value per token, or their reduction.
+
+    Raises:
+        ValueError: If shapes do not fit, or an option, `reduction` or `chunk_size` is invalid.
+
+    Examples:
+        >>> student, teacher = jnp.zeros((1, 3)), jnp.ones((1, 1))
+        >>> weights, teacher_weights = jnp.zeros((3, 2)), jnp.array([[2.0, 0.0]])
+        >>> print(jaxact.linear_softmax_js_divergence(student, weights, teacher, teacher_weights))
+        [0.09]
     """
     settings = head_settings(hidden, implementation, axis_name, precision, chunk_size, reduction)
     options = _options(temperature, soft_cap, token_weights)
     sides = hidden, weights, bias, target_hidden, target_weights, target_bias
-    return _divergence((_JS, settings), where, options, BETA.required(beta), *sides)
+    return _js((_JS, settings), where, options, BETA.required(beta), *sides)
 
 
 def _options(temperature: Any, soft_cap: Any, token_weights: Any) -> LabelOptions:
@@ -115,7 +129,6 @@ def _options(temperature: Any, soft_cap: Any, token_weights: Any) -> LabelOption
     )
 
 
-@compiled
 def _divergence(
     static: tuple[RowFunction, HeadSettings],
     where: ArrayLike | None,
@@ -133,9 +146,8 @@ def _divergence(
 
     def body(call: Call, operands: Operands) -> tuple[Array, None]:
         def losses(logits: AllLogits, tile: Operands, _: Array) -> tuple[Array, None]:
-            tokens = tile.tokens
-            x, target_x = (capped(each, as_tile(soft_cap=tokens.soft_cap)) for each in logits)
-            model = Logits(x, tile.vocabulary.where, tokens.inverse_temperature)
+            tokens, (x, target_x) = tile.tokens, logits
+            model = Logits(x, tile.vocabulary.where, tokens.inverse_temperature, tokens.soft_cap)
             return weighted(tokens, divergence(call, Pair(model, target_x, tokens.beta))), None
 
         objective = Objective(settings.head(call), losses, needs_whole_rows=True)
@@ -145,3 +157,6 @@ def _divergence(
 
     batch = batch._replace(beta=rows.row_option(BETA, beta))
     return reduced(body, rows.call, batch, settings.reduction)[0]
+
+
+_kl, _js = compiled(_KL.name)(_divergence), compiled(_JS.name)(_divergence)

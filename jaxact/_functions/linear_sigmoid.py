@@ -59,20 +59,29 @@ def linear_sigmoid_binary_cross_entropy(
     Args:
         labels: Shape `(..., k)`: each token's positive classes. Negative ones pad the list, and
             one past the last class gives NaN, and no gradient.
-        bias, pos_weight: A scalar, or one value per class.
+        pos_weight: The weight of positives; a scalar, or one value per class.
         token_weights: A factor on each token's loss. 0 makes the token padding.
 
-    >>> images = texts = jnp.eye(3)  # SigLIP: the text of image i is its one positive
-    >>> pairs = jnp.arange(3)[:, None]
-    >>> print(jaxact.linear_sigmoid_binary_cross_entropy(10 * images, texts.T, pairs, bias=-5.0))
-    [0.02 0.02 0.02]
+    Returns:
+        One loss per token, or their reduction.
+
+    Raises:
+        ValueError: If shapes do not fit, or an option, `reduction` or `chunk_size` is invalid.
+        TypeError: If `labels` are not integers.
+
+    Examples:
+        >>> images = texts = jnp.eye(3)  # SigLIP: the text of image i is its one positive
+        >>> pairs = jnp.arange(3)[:, None]
+        >>> loss = jaxact.linear_sigmoid_binary_cross_entropy
+        >>> print(loss(10 * images, texts.T, pairs, bias=-5.0))
+        [0.02 0.02 0.02]
     """
     settings = head_settings(hidden, implementation, axis_name, precision, chunk_size, reduction)
     options = POS_WEIGHT.checked(pos_weight), TOKEN_WEIGHTS.checked(token_weights)
     return _loss(settings, hidden, weights, bias, labels, where, *options)
 
 
-@compiled
+@compiled(_SIGMOID.name)
 def _loss(
     settings: HeadSettings,
     hidden: ArrayLike,

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, overload
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxact._arguments.arrays import (
     as_floats,
@@ -14,6 +14,7 @@ from jaxact._arguments.arrays import (
     is_complex,
     same_precision,
     with_rank,
+    with_result_dtype,
 )
 from jaxact._arguments.calls import Axis, AxisName, Settings, compiled, settings_for
 from jaxact._arguments.logits import as_logits, rows_of
@@ -27,6 +28,7 @@ from jaxact._rows.sharding import on_shards, shard_maximum
 from jaxact._rows.statistics import log_normaliser, merge_shards, statistics
 from jaxact_kernels.maths.precision import narrow
 from jaxact_kernels.maths.weighted import WeightedSum, WeightedSumGradient, WeightGradient
+from jaxact_kernels.xla.logarithms import log, log1p
 
 _LOGSUMEXP = RowFunction("logsumexp")
 
@@ -40,6 +42,7 @@ def logsumexp(
     return_sign: Literal[False] = False,
     where: ArrayLike | None = None,
     *,
+    dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
     axis_name: AxisName = None,
 ) -> Array: ...
@@ -51,9 +54,25 @@ def logsumexp(
     axis: Axis = None,
     b: ArrayLike | None = None,
     keepdims: bool = False,
+    *,
+    return_sign: Literal[True],
+    where: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation = "auto",
+    axis_name: AxisName = None,
+) -> tuple[Array, Array]: ...
+
+
+@overload
+def logsumexp(
+    a: ArrayLike,
+    axis: Axis = None,
+    b: ArrayLike | None = None,
+    keepdims: bool = False,
     return_sign: bool = False,
     where: ArrayLike | None = None,
     *,
+    dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
     axis_name: AxisName = None,
 ) -> Array | tuple[Array, Array]: ...
@@ -67,12 +86,14 @@ def logsumexp(
     return_sign: bool = False,
     where: ArrayLike | None = None,
     *,
+    dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
     axis_name: AxisName = None,
 ) -> Array | tuple[Array, Array]:
-    """`log(sum(b * exp(a)))` along `axis`, without overflow, and exact near zero.
+    """`log(sum(b * exp(a)))` along `axis`, without overflow, and accurate near zero.
 
     A row with no class left gives `-inf` and a zero gradient. A row with `+inf` gives `+inf`.
+    The other arguments are those of `softmax`.
 
     Args:
         a: The logits.
@@ -80,16 +101,23 @@ def logsumexp(
         b: Weights of any sign, which broadcast against `a`. A zero removes its class.
         keepdims: Whether the reduced axes stay, with size 1.
         return_sign: Whether to return `(log(abs(sum)), sign(sum))`. If not, a negative sum is NaN.
-        where, implementation, axis_name: As for `softmax`.
 
-    >>> print(f"{jaxact.logsumexp(jnp.array([0.0, -20.0])):.4e}")
-    2.0612e-09
+    Returns:
+        One value per row, in `dtype` or else in that of the inputs; with `return_sign`, a pair.
+
+    Raises:
+        ValueError: As for `softmax`.
+        TypeError: As for `softmax`.
+
+    Examples:
+        >>> print(f"{jaxact.logsumexp(jnp.array([0.0, -20.0])):.4e}")
+        2.0612e-09
     """
-    settings = settings_for(a, axis, implementation, axis_name)
+    settings = settings_for(a, axis, implementation, axis_name, dtype)
     return _logsumexp((settings, keepdims, return_sign), a, b, where)
 
 
-@compiled
+@compiled(_LOGSUMEXP.name)
 def _logsumexp(
     static: tuple[Settings, bool, bool], a: ArrayLike, b: ArrayLike | None, where: ArrayLike | None
 ) -> Array | tuple[Array, Array]:
@@ -97,11 +125,11 @@ def _logsumexp(
     if is_complex(a, b):
         check_complex_call(_LOGSUMEXP, settings)
         return jax.nn.logsumexp(a, settings.axis, b, keepdims, return_sign, where)
+    x, dtype = with_result_dtype(as_floats("a", a), settings.dtype)
     if b is None:
-        call, logits = as_logits(_LOGSUMEXP, settings, "a", a, where)
+        call, logits = as_logits(_LOGSUMEXP, settings, "a", x, where)
         value, sign = on_shards(_plain, call, logits)
     else:
-        x = as_floats("a", a)
         x, weights = same_precision(x, as_floats("b", b, beside=x))
         rows = rows_of(_LOGSUMEXP, settings, {"a": x, "b": weights, "where": where})
         call, logits = rows.call, rows.logits(x, where)
@@ -110,7 +138,8 @@ def _logsumexp(
             _weighted, call, _Weighted(logits, with_rank(weights, logits.x.ndim))
         )
         value = value if return_sign else jnp.where(sign < 0.0, jnp.nan, value)
-    dtype = float_result(*(jnp.asarray(each) for each in (a, b) if each is not None))
+    if settings.dtype is None:
+        dtype = float_result(*(jnp.asarray(each) for each in (a, b) if each is not None))
     value, sign = (narrow(v if keepdims else v.squeeze(call.axes), dtype) for v in (value, sign))
     return (value, sign) if return_sign else value
 
@@ -148,8 +177,8 @@ def _weighted(call: Call, operands: _Weighted) -> tuple[Array, Array]:
     sign = jnp.sign(total)
     excess = (sign * sums.top - 1.0) + sign * sums.below
     near_one, zero = jnp.abs(excess) < 0.5, total == 0.0
-    far = jnp.log(jnp.where(zero, 1.0, sign * total))
-    value = sums.max + jnp.where(near_one, jnp.log1p(jnp.where(near_one, excess, 0.0)), far)
+    far = log(jnp.where(zero, 1.0, sign * total))
+    value = sums.max + jnp.where(near_one, log1p(jnp.where(near_one, excess, 0.0)), far)
     return jnp.where(zero, -jnp.inf, value), sign
 
 

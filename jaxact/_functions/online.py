@@ -35,11 +35,12 @@ class OnlineSoftmax:
     float32, differentiable, and fit to be a `scan` carry. The edge cases are those of `softmax`
     and `logsumexp`.
 
-    >>> first, second = jnp.array([5.0, 2.0]), jnp.array([-1.0, 3.0])
-    >>> state = jaxact.OnlineSoftmax.from_logits(first)
-    >>> state = state.merge(jaxact.OnlineSoftmax.from_logits(second))
-    >>> print(state.normalize(first), state.normalize(second))
-    [0.842 0.042] [0.002 0.114]
+    Examples:
+        >>> first, second = jnp.array([5.0, 2.0]), jnp.array([-1.0, 3.0])
+        >>> state = jaxact.OnlineSoftmax.from_logits(first)
+        >>> state = state.merge(jaxact.OnlineSoftmax.from_logits(second))
+        >>> print(state.normalize(first), state.normalize(second))
+        [0.842 0.042] [0.002 0.114]
     """
 
     max: Array
@@ -54,7 +55,11 @@ class OnlineSoftmax:
         implementation: Implementation = "auto",
         axis_name: AxisName = None,
     ) -> "OnlineSoftmax":
-        """The state of one chunk, shaped like `x` without `axis`. Arguments as for `softmax`."""
+        """The state of one chunk. The arguments are those of `softmax`.
+
+        Returns:
+            A state shaped like `x` without `axis`.
+        """
         return _from_logits(settings_for(x, axis, implementation, axis_name), x, where)
 
     @staticmethod
@@ -64,7 +69,11 @@ class OnlineSoftmax:
         return OnlineSoftmax(jnp.full_like(rest, lowest(rest)), rest)
 
     def merge(self, other: "OnlineSoftmax") -> "OnlineSoftmax":
-        """The state of the classes of both."""
+        """The state of the classes of both, in either order.
+
+        Raises:
+            TypeError: If `other` is not a state.
+        """
         return _merge(None, self, _checked("other", other))
 
     def logsumexp(self) -> Array:
@@ -93,7 +102,7 @@ def _checked(name: str, state: OnlineSoftmax) -> OnlineSoftmax:
     return state
 
 
-@compiled
+@compiled("OnlineSoftmax.from_logits")
 def _from_logits(settings: Settings, x: ArrayLike, where: ArrayLike | None) -> OnlineSoftmax:
     call, logits = as_logits(_ONLINE, settings, "x", x, where)
     values = on_shards(statistics, call, logits)
@@ -111,7 +120,7 @@ def _alike(first: OnlineSoftmax, second: OnlineSoftmax) -> tuple[OnlineSoftmax, 
     return OnlineSoftmax(*arrays[:2]), OnlineSoftmax(*arrays[2:])
 
 
-@compiled
+@compiled("OnlineSoftmax.merge")
 def _merge(_: None, first: OnlineSoftmax, second: OnlineSoftmax) -> OnlineSoftmax:
     both = jax.tree.map(lambda *pair: jnp.stack(pair), *_alike(first, second))
     maximum = functools.partial(jnp.max, axis=0, keepdims=True)
@@ -120,7 +129,7 @@ def _merge(_: None, first: OnlineSoftmax, second: OnlineSoftmax) -> OnlineSoftma
     return jax.tree.map(lambda value: value[0], OnlineSoftmax(**NORMALISER.finish({}, state)))
 
 
-@compiled
+@compiled("OnlineSoftmax.logsumexp")
 def _logsumexp(_: None, state: OnlineSoftmax) -> Array:
     return log_normaliser(RowStatistics(state.max, state.rest))
 
@@ -136,13 +145,13 @@ def _probabilities(tile: Tile) -> Array:
     return probabilities(tile, Classes(live, winner, gap, gap, jnp.where(live, jnp.exp(gap), 0.0)))
 
 
-@compiled
+@compiled("OnlineSoftmax.rescale_factor")
 def _rescale_factor(_: None, state: OnlineSoftmax, earlier: OnlineSoftmax) -> Array:
     state, earlier = _alike(state, earlier)
     return _probabilities(as_tile(x=earlier.max, **vars(state))) * (1.0 + earlier.rest)
 
 
-@compiled
+@compiled("OnlineSoftmax.normalize")
 def _normalize(
     settings: Settings, state: OnlineSoftmax, x: ArrayLike, where: ArrayLike | None
 ) -> Array:

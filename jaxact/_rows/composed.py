@@ -1,6 +1,6 @@
 """Formulas of normalised logits under ordinary autodiff.
 
-They serve where a backward pass cannot: across devices, and for the temperature's gradient.
+They serve where a backward pass cannot: across devices, and for the gradients in the options.
 """
 
 from collections.abc import Callable
@@ -15,11 +15,13 @@ from jaxact._dispatch.primitive import vary_alike
 from jaxact._rows.arithmetic import constant_where
 from jaxact._rows.opaque_call import recomputed
 from jaxact._rows.records import Logits, RowStatistics, as_tile
+from jaxact._rows.soft_cap import with_cap_applied
 from jaxact._rows.statistics import local_statistics, log_total, statistics
-from jaxact_kernels.maths.logits import is_empty, locate, logits, probabilities, scaled
-from jaxact_kernels.maths.operands import Tile
+from jaxact_kernels.maths.logits import is_empty, is_greedy, locate, logits, probabilities, scaled
+from jaxact_kernels.maths.operands import CLASS_OPERANDS, Tile
 from jaxact_kernels.maths.precision import widen, widen_as_rounded
 from jaxact_kernels.maths.softmax import log_probabilities
+from jaxact_kernels.xla import segments
 
 
 def normalised(call: Call, logits: Logits, known: RowStatistics | None = None) -> Tile:
@@ -28,44 +30,70 @@ def normalised(call: Call, logits: Logits, known: RowStatistics | None = None) -
     return as_tile(logits, max=values.max, rest=values.rest, log_total=log_total(values))
 
 
-def from_normalised(formula: Callable[..., Array], call: Call, *all_logits: Logits) -> Array:
+def from_normalised(formula: Callable[..., Any], call: Call, *all_logits: Logits) -> Any:
     """`formula` of each set of logits, `normalised`. Its backward pass saves only those.
 
     Before it broadcasts a value per row, `formula` must mark it with `vary_alike`. JAX would do so
     afterwards, and sum a full-size gradient over the shards.
     """
+    all_logits = tuple(map(with_cap_applied, all_logits))
     known = [local_statistics(call, jax.lax.stop_gradient(each)) for each in all_logits]
 
-    @recomputed
-    def apply(all_logits: tuple[Logits, ...]) -> Array:
+    def as_normalised(logits: Logits, known: RowStatistics) -> Tile:
         # Widened here, so that the gradients through both paths add up before they are rounded.
-        pairs = zip(jax.tree.map(widen_as_rounded, all_logits), known, strict=True)
-        return formula(*(normalised(call, *pair) for pair in pairs))
+        x = constant_if_greedy(widen_as_rounded(logits.x), logits)
+        tile = normalised(call, logits._replace(x=x), known)
+        if call.segments:
+            tile = vary_alike(tile)
+            row = {name: value for name, value in tile.items() if name not in CLASS_OPERANDS}
+            tile |= segments.spread(row, tile["segment"], call.axes[0])
+        return tile
 
-    return apply(all_logits)
+    return recomputed(lambda each: formula(*map(as_normalised, each, known)))(all_logits)
+
+
+def kept_rows(logits: Logits) -> Array | None:
+    """The rows that have a gradient, which those at temperature 0 have not."""
+    return None if logits.inverse_temperature is None else ~is_greedy(logits.inverse_temperature)
+
+
+def constant_if_greedy(value: Array, logits: Logits) -> Array:
+    kept = kept_rows(logits)
+    return value if kept is None else constant_where(~kept, value)
 
 
 def option_gradients(
-    function: Callable[[Any, Any], Array], call: Call, cotangent: Array, options: Any, others: Any
+    function: Callable[[Any, Any], Any], call: Call, cotangents: Any, options: Any, others: Any
 ) -> Any:
     """The gradients of `function(options, others)` in the options, by ordinary autodiff."""
-    if cotangent.ndim > -min(call.axes, default=0) and cotangent.shape[0] == 1:
+    shape = jax.tree.leaves(cotangents)[0].shape
+    if len(shape) > -min(call.axes, default=0) and shape[0] == 1:
         # On a CPU, XLA sums a lone row 30 times as accurately without this axis (JAX 0.10.2).
-        row = jax.tree.map(lambda each: each[0], (cotangent, options, others))
+        row = jax.tree.map(lambda each: each[0], (cotangents, options, others))
         return jax.tree.map(lambda each: each[None], option_gradients(function, call, *row))
-    return jax.vjp(lambda options: function(options, others), options)[1](widen(cotangent))[0]
+    pullback = jax.vjp(lambda options: function(options, others), options)[1]
+    return pullback(jax.tree.map(widen, cotangents))[0]
 
 
-def temperature_gradient(
-    formula: Callable[[Tile], Array], call: Call, cotangent: Array, logits: Logits
-) -> Array:
-    """The gradient of `from_normalised` in the inverse temperature."""
+def logits_gradients(
+    dx: Array,
+    composed: Callable[..., Any],
+    call: Call,
+    cotangents: Any,
+    wanted: Logits,
+    logits: Logits,
+    *others: Any,
+) -> Logits:
+    """`dx`, and the wanted gradients of `composed(call, logits, *others)` in the options."""
+    names = [name for name in ("inverse_temperature", "soft_cap") if getattr(wanted, name)]
+    if not names:
+        return Logits(dx)
 
-    def at(inverse_temperature: Array, logits: Logits) -> Array:
-        moved = logits._replace(inverse_temperature=inverse_temperature)
-        return from_normalised(formula, call, moved)
+    def at(options: Tile, operands: Any) -> Any:
+        return composed(call, operands[0]._replace(**options), *operands[1:])
 
-    return option_gradients(at, call, cotangent, logits.inverse_temperature, logits)
+    options = {name: getattr(logits, name) for name in names}
+    return Logits(dx, **option_gradients(at, call, cotangents, options, (logits, *others)))
 
 
 def softmax_of(tile: Tile) -> Array:

@@ -13,12 +13,14 @@ from jaxact._rows.composed import from_normalised, normalised, option_gradients
 from jaxact._rows.derivatives import Backward, differentiable, mapped_like
 from jaxact._rows.records import Logits, RowStatistics, as_tile
 from jaxact._rows.sharding import shard_total
+from jaxact._rows.soft_cap import soft_capped, with_cap_applied
 from jaxact_kernels.maths.divergence import Divergence, DivergenceGradient, DivergenceTargetGradient
 from jaxact_kernels.maths.jensen_shannon import JensenShannon, JensenShannonGradient
 from jaxact_kernels.maths.logits import is_empty
 from jaxact_kernels.maths.operands import Tile
 from jaxact_kernels.maths.program import RowProgram
 from jaxact_kernels.xla import kernel as xla
+from jaxact_kernels.xla.logarithms import log
 
 
 class Pair(NamedTuple):
@@ -46,6 +48,8 @@ class _Result(NamedTuple):
 
 def divergence(call: Call, pair: Pair) -> Array:
     """That of whole rows, from this device's classes."""
+    target_x = soft_capped(pair.target_x, pair.model.soft_cap)
+    pair = Pair(with_cap_applied(pair.model), target_x, pair.beta)
     return _composed(call, pair) if call.axis_name else _rule(call, pair).divergence
 
 
@@ -58,7 +62,7 @@ def _compared(pair: Pair, model: Tile, target: Tile) -> Tile:
 def _composed(call: Call, pair: Pair) -> Array:
     """The divergence under ordinary autodiff."""
 
-    program = Divergence() if pair.beta is None else JensenShannon(for_autodiff=True)
+    program = Divergence() if pair.beta is None else JensenShannon(for_autodiff=True, log=log)
 
     def formula(model: Tile, target: Tile) -> Array:
         tile = _compared(pair, model, target)

@@ -17,6 +17,7 @@ class Logits(NamedTuple):
     where: Array | None = None
     inverse_temperature: Array | None = None
     soft_cap: Array | None = None
+    segment: Array | None = None
 
 
 class RowStatistics(NamedTuple):
@@ -30,6 +31,7 @@ class RowStatistics(NamedTuple):
     winner_weight: Array | None = None
     other_weight: Array | None = None
     class_count: Array | None = None
+    deficit: Array | None = None
     label_logit: Array | None = None
 
 
@@ -44,11 +46,12 @@ class Labels(NamedTuple):
 
 
 class LossOptions(NamedTuple):
-    """The integer-label loss's options that have a value per row."""
+    """A loss's options that have a value per row."""
 
     label_smoothing: Array | None = None
     z_loss: Array | None = None
     token_weights: Array | None = None
+    gamma: Array | None = None
 
 
 def as_tile(record: Logits | RowStatistics | None = None, **arrays: Array | None) -> Tile:

@@ -27,6 +27,7 @@ from jaxact_kernels.maths.statistics_gradient import (
     gradient_factors,
 )
 from jaxact_kernels.xla import kernel as xla
+from jaxact_kernels.xla.logarithms import log1p
 
 NORMALISER = Statistics()
 WITH_MEAN_GAP = Statistics(mean_gap=True)
@@ -205,7 +206,7 @@ def statistics(
 
 def log_total(values: RowStatistics) -> Array:
     """`log(sum(exp(gap)))`, and 0 for an empty row."""
-    return jnp.log1p(nonempty(values.rest))
+    return log1p(nonempty(values.rest))
 
 
 def log_normaliser(values: RowStatistics) -> Array:

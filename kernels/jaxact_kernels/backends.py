@@ -1,11 +1,13 @@
 """The way in to the kernels. Pallas and llvmlite are slow to import, so that waits for a kernel."""
 
+import dataclasses
 import enum
 from typing import NamedTuple
 
 import jax
 
 from jaxact_kernels.launch import Rows
+from jaxact_kernels.maths import series
 from jaxact_kernels.maths.operands import Tile
 from jaxact_kernels.maths.program import RowProgram
 from jaxact_kernels.tuning import Tuning
@@ -39,4 +41,6 @@ def run(job: Job, operands: Tile, capability: str | None = None, interpret: bool
             return gpu.run(job.program, rows, job.tuning, capability, interpret)
         from jaxact_kernels.tpu import kernel as tpu
 
-        return tpu.run(job.program, rows, job.tuning, interpret)
+        return tpu.run(
+            dataclasses.replace(job.program, log=series.log), rows, job.tuning, interpret
+        )

@@ -17,8 +17,6 @@ from jaxact_kernels.maths.program import RowProgram
 
 Refs = dict[str, Any]  # Pallas references, by name
 
-DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
-
 
 class Rows:
     """Operands reshaped to `(*groups, width)`, or `(*groups, 1)` for one value per row.
@@ -111,19 +109,19 @@ Kernel = Callable[[Launch], tuple[Tile, Tile]]
 def run_launches(kernel: Kernel, program: RowProgram, rows: Rows, one_launch: bool) -> Tile:
     """The outputs of `program`. Without `one_launch`, a reducing launch precedes a mapping one."""
     operands = rows.per_class | rows.per_row
-    likes = program.class_outputs().items()
+    dtypes = program.class_dtypes(operands)
     values: Tile = {}
     emitted: Tile = {}
     if program.reduces:
-        dtypes = {name: operands[like].dtype for name, like in likes if one_launch}
         empty = empty_state(program, operands)
-        state, emitted = kernel(Launch(program, rows, rows.per_row, empty, dtypes))
+        state, emitted = kernel(
+            Launch(program, rows, rows.per_row, empty, dtypes if one_launch else {})
+        )
         if any(value.shape[-1] > 1 for value in state.values()):
             state = merge_parts(program, rows.per_row, state, axis=-1)
         if state:
             values = program.finish(rows.per_row, state)
-    if likes and not emitted:
-        dtypes = {name: operands[like].dtype for name, like in likes}
+    if dtypes and not emitted:
         _, emitted = kernel(Launch(program, rows, rows.per_row | values, {}, dtypes))
     outputs = {name: rows.restore(values[name], per_row=True) for name in program.row_outputs()}
     return outputs | {name: rows.restore(value, per_row=False) for name, value in emitted.items()}

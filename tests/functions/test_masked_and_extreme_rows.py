@@ -201,6 +201,10 @@ def test_shared_logits_are_reduced_once():
         lambda x: jax.vmap(label_loss, (None, 0))(x, labels),
         lambda x: label_loss(x[None], labels),
         lambda x: jaxact.softmax_cross_entropy(x[None], jnp.ones((16, 1, 64))),
+        lambda x: jax.vmap(jaxact.softmax_cross_entropy, (None, 0))(x, jnp.ones((16, 30, 64))),
+        lambda x: jax.vmap(jax.vmap(jaxact.softmax_cross_entropy), (None, 0))(
+            x, jnp.ones((16, 30, 64))
+        ),
     ]:
         records = jaxact.explain(jax.value_and_grad(lambda x, f=function: f(x).sum()), x)
         assert max(np.prod(record.shape) for record in records) == x.size

@@ -29,6 +29,13 @@ if ROUNDS > 1:
 FUNCTIONS = {
     "softmax": lambda lib, d, x, t: lib.softmax(x, where=d["where"], temperature=t),
     "log_softmax": lambda lib, d, x, t: lib.log_softmax(x, where=d["where"], temperature=t),
+    "capped_softmax_with_sink": lambda lib, d, x, t, cap, sink: lib.softmax(
+        x, where=d["where"], temperature=t, soft_cap=cap, sink=sink
+    ),
+    "logmeanexp": lambda lib, d, x: lib.logmeanexp(x, -1, d["where"]),
+    "focal_loss": lambda lib, d, x, gamma: lib.softmax_focal_loss(
+        x, d["labels"], where=d["where"], gamma=gamma
+    ),
     "logsumexp": lambda lib, d, x, b: lib.logsumexp(x, -1, b, where=d["where"]),
     "dense_loss": lambda lib, d, x, y: lib.softmax_cross_entropy(x, y, where=d["where"]),
     "label_loss": lambda lib, d, x, t, cap, share, z: lib.softmax_cross_entropy_with_integer_labels(
@@ -87,6 +94,8 @@ def draw(name, seed):
         "cap": per_row(2, 30, 1e4),
         "share": per_row(0, 0.1, 1),
         "z": per_row(0, 1e-2),
+        "gamma": np.resize([0, 0.5, 2, 5], (ROWS, 1)),
+        "sink": np.resize([0.3, -20, 12, -1e9, 2.5], (ROWS, 1)),
         "beta": np.resize([0.5, 0.1, 0.999, 1e-4], (ROWS, 1)),
     }
     labels = np.where(random.random(ROWS) < 0.5, best, random.integers(-1, WIDTH, ROWS))

@@ -40,6 +40,10 @@ def test_values_and_slopes_within_their_ulp(name, dtype):
     assert ulp_error(value, true_value).max() <= limit
     small = getattr(jaxact, name)(x[::97])  # spelled differently on a CPU
     assert ulp_error(small, true_value[::97]).max() <= limit
+    if name == "silu" and dtype == "float32":  # its slope crosses zero, at -1.28
+        crossing = np.abs(x + 1.28) < 0.5
+        np.testing.assert_allclose(slope[crossing], true_slope[crossing], rtol=0, atol=2**-24)
+        defined &= ~crossing
     assert ulp_error(slope[defined], true_slope[defined]).max() <= limit
 
 
@@ -51,6 +55,7 @@ def test_curvature_in_both_tails(x, mode):
         (jaxact.softplus, slope),
         (jaxact.log_sigmoid, -slope),
         (jaxact.sigmoid, -slope * np.tanh(x / 2)),
+        (jaxact.silu, slope * (2 - x * np.tanh(x / 2))),
         (lambda x: bce(x, 0.25), slope),
         (lambda x: jaxact.log1mexp(jnp.abs(x)), -exp(-abs(x)) / np.expm1(-abs(x)) ** 2),
     ]:

@@ -32,6 +32,7 @@ def run_session(text, name, namespace):
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_docstring(name):
+    assert name == "OnlineSoftmax" or "Returns:" in getattr(jaxact, name).__doc__
     run_session(
         inspect.getdoc(getattr(jaxact, name)), name, {"jax": jax, "jnp": jnp, "jaxact": jaxact}
     )
@@ -49,6 +50,6 @@ def test_page(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_the_api_page_names_everything():
-    text = (ROOT / "docs/api.md").read_text()
-    assert [name for name in jaxact.__all__ if not re.search(rf"`{name}[`(.]", text)] == []
+def test_the_reference_lists_everything():
+    listed = re.findall(r"::: jaxact\.(\w+)", (ROOT / "docs/reference.md").read_text())
+    assert sorted(listed) == sorted(jaxact.__all__)

@@ -11,6 +11,7 @@ import gpt2
 import language_model
 import post_training
 import softmax_head
+from support import needs_nnx
 
 pytestmark = pytest.mark.usefixtures("lenient")
 TINY = gpt2.GPT2(vocabulary=64, positions=16, width=16, heads=2, layers=1)
@@ -28,7 +29,7 @@ def test_softmax_head_on_digits_and_its_kernels():
     assert max(softmax_head.compare_kernels(logits[:8]).values()) < 1e-5
 
 
-@pytest.mark.skipif(jax.__version_info__ >= (0, 12, 2), reason="flax.nnx needs JAX below 0.12.2")
+@needs_nnx
 def test_sigmoid_head(tmp_path):
     import sigmoid_head
 
@@ -36,6 +37,19 @@ def test_sigmoid_head(tmp_path):
     assert scores.mean() > constant.mean() + 0.1
     assert (scores > constant).sum() >= 13
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@needs_nnx
+def test_the_transformer_learns_a_text_and_its_greedy_row_repeats_it():
+    from flax import nnx
+
+    import transformer
+
+    model, text = transformer.Transformer(1, nnx.Rngs(0)), b"the sum of the parts " * 50
+    assert transformer.train(model, text, steps=80, batch_size=4) < 0.3
+    assert model.blocks[0].attend.attention_fn.sinks[...].all()
+    greedy, hot = transformer.sample(model, text[:6], [0.0, 100.0])
+    assert greedy == text[:64] != hot
 
 
 def test_attention_is_causal():

@@ -19,6 +19,14 @@ def _row_function(name):
 
 
 FUNCTIONS = {name: _row_function(name) for name in CASES} | {
+    **{
+        name: (
+            lambda lib, x, name=name: getattr(lib, name)(x, np.array([2, 0, 2, 5, 2]), 3),
+            [normal(0, (5, 2))],
+        )
+        for name in ("segment_softmax", "segment_log_softmax", "segment_logsumexp")
+    },
+    "silu": (lambda lib, x: lib.silu(x), [normal(0, (3, 5)).at[0, 0].set(0)]),
     "binary_loss": (
         lambda lib, x, y, w: lib.sigmoid_binary_cross_entropy(x, y, pos_weight=w),
         [normal(0, (3, 5)).at[0, 0].set(0), uniform(1, (3, 5)), uniform(2, (5,))],
@@ -186,7 +194,9 @@ def test_saves_one_array_per_differentiable_input(name):
         for leaf in jax.tree.leaves(pullback)
         if leaf.shape == shape and leaf.dtype != bool
     }
-    assert [leaf.dtype for leaf in saved.values()] == [jnp.bfloat16] * len(logits)
+    # Under a cap, softmax saves its input beside its result.
+    count = len(logits) + (name == "softmax+options")
+    assert [leaf.dtype for leaf in saved.values()] == [jnp.bfloat16] * count
 
 
 def test_softmax_saves_its_output():
@@ -195,7 +205,9 @@ def test_softmax_saves_its_output():
     np.testing.assert_array_equal(saved, y)
 
 
-@pytest.mark.parametrize("name", ["sigmoid", "softplus", "log_sigmoid", "logit", "log1mexp"])
+@pytest.mark.parametrize(
+    "name", ["sigmoid", "softplus", "log_sigmoid", "logit", "log1mexp", "silu"]
+)
 def test_elementwise_functions_save_one_narrow_array(name):
     _, pullback = jax.vjp(getattr(jaxact, name), uniform(0, (9,), "bfloat16"))
     assert [leaf.dtype for leaf in jax.tree.leaves(pullback)] == [jnp.bfloat16]

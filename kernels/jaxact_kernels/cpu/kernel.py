@@ -106,8 +106,8 @@ def prepare(
     row_shape = row_shape if whole else [tasks.parts, *row_shape]
     types = {n: jax.ShapeDtypeStruct(row_shape, v.dtype) for n, v in steps.row_results.items()}
     if not steps.passes[-1].reductions:
-        likes = program.class_outputs().items()
-        types |= {name: jax.ShapeDtypeStruct(shape, operands[like].dtype) for name, like in likes}
+        dtypes = program.class_dtypes(operands).items()
+        types |= {name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in dtypes}
     outputs = tuple(
         Buffer(
             name, each.dtype, tuple(name not in steps.row_results or not c for c in grid.is_class)

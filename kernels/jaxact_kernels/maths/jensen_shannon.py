@@ -5,7 +5,6 @@ from "x" and `q` from "target_x". Swapping them, and `beta` with `1 - beta`, lea
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from jaxact_kernels.maths.divergence import chained, sides_of
 from jaxact_kernels.maths.logits import VANISHING_GAP, is_empty
 from jaxact_kernels.maths.operands import Tile
 from jaxact_kernels.maths.program import RowProgram
-from jaxact_kernels.maths.series import exp_remainder, log1p_small
+from jaxact_kernels.maths.series import exp_remainder, expm1, log1p, log1p_small
 
 
 class _Side(NamedTuple):
@@ -29,23 +28,23 @@ class _Side(NamedTuple):
     is_winner: Array
 
 
-def _compare(tile: Tile, exp: Callable[[Array], Array]) -> tuple[_Side, _Side]:
+def _compare(tile: Tile, program: RowProgram) -> tuple[_Side, _Side]:
     """The model's side and the target's. All is relative to the likelier, so nothing overflows."""
+    exp, log = program.exp, program.log
     model, target, p, q, log_ratio = sides_of(tile, exp)
     both = model.live & target.live
     model_leads = (both & (log_ratio >= 0.0)) | ~target.live
     distance = jnp.where(both, jnp.where(model_leads, log_ratio, -log_ratio), -VANISHING_GAP)
     distance = jnp.where(distance > -VANISHING_GAP, -VANISHING_GAP, distance)
     odds = exp(-distance)  # of the less likely side
-    near = jnp.where(distance < 0.5, distance, 0.0)
-    deficit = jnp.where(distance < 0.5, near - exp_remainder(-near), 1.0 - odds)
+    deficit = -expm1(-distance, odds)
 
     beta = tile["beta"]
     larger_weight = jnp.where(model_leads, 1.0 - beta, beta)
     smaller_weight = jnp.where(model_leads, beta, 1.0 - beta)
     mixture, dip = larger_weight + smaller_weight * odds, smaller_weight * deficit
     # Each is log(m / p) for one side.
-    of_larger = jnp.where(dip < 0.5, log1p_small(-dip), jnp.log(mixture))
+    of_larger = jnp.where(dip < 0.5, log1p_small(-dip), log(mixture))
     rise = larger_weight * deficit
     is_slight = rise < odds
     slight = log1p_small(jnp.where(is_slight, rise, 0.0) / jnp.where(is_slight, odds, 1.0))
@@ -62,7 +61,7 @@ def _compare(tile: Tile, exp: Callable[[Array], Array]) -> tuple[_Side, _Side]:
         other_part = jnp.where(is_larger, smaller_weight * odds, larger_weight)
         dominates = other_part < own_part
         ratio = jnp.where(dominates, other_part, 0.0) / jnp.where(dominates, own_part, 1.0)
-        log_share = jnp.where(dominates, -log1p_small(ratio), jnp.log(weight) - log_mixture)
+        log_share = jnp.where(dominates, -log1p_small(ratio), log(weight) - log_mixture)
         mass = weight * own
         return _Side(weight * term, -mass * log_mixture, mass * log_share, probability, is_winner)
 
@@ -86,14 +85,14 @@ class JensenShannon(RowProgram):
         return ("divergence",)
 
     def terms(self, tile: Tile) -> Tile:
-        model, target = _compare(tile, self.exp)
+        model, target = _compare(tile, self)
         terms = {"divergence": model.term + target.term}
         return terms | {"overlap": model.overlap + target.overlap} if self.for_autodiff else terms
 
     def finish(self, row: Tile, state: Tile) -> Tile:
         value, beta = state["divergence"], row["beta"]
         if self.for_autodiff:
-            greatest = -beta * jnp.log(beta) - (1.0 - beta) * jnp.log1p(-beta)
+            greatest = -beta * self.log(beta) - (1.0 - beta) * log1p(-beta, self.log)
             value = jnp.where(-state["overlap"] < value, greatest + state["overlap"], value)
         either_is_empty = is_empty(row["rest"]) | is_empty(row["target_rest"])
         return {"divergence": jnp.where(either_is_empty, 0.0, value)}
@@ -114,7 +113,7 @@ class JensenShannonGradient(RowProgram):
         return {"dx": "target_x" if self.of_target else "x"}
 
     def terms(self, tile: Tile) -> Tile:
-        side = _compare(tile, self.exp)[self.of_target]
+        side = _compare(tile, self)[self.of_target]
         return {
             "slope": side.term,  # which has the same sum, and no cancellation
             "overlap": side.overlap,
@@ -134,6 +133,6 @@ class JensenShannonGradient(RowProgram):
         }
 
     def emit(self, tile: Tile) -> Tile:
-        side, total = _compare(tile, self.exp)[self.of_target], tile["total_slope"]
+        side, total = _compare(tile, self)[self.of_target], tile["total_slope"]
         own = jnp.where(tile["is_apart"] > 0.0, side.overlap, side.slope) - side.probability * total
         return chained(jnp.where(side.is_winner, tile["winner_dx"], own), tile)

@@ -43,6 +43,18 @@ def tanh_slope(x: Array) -> Array:
     return 4.0 * e / ((1.0 + e) * (1.0 + e))
 
 
+def through_cap(gradient: Array, tile: Tile) -> Array:
+    """The gradient in the logits, from that in the capped ones."""
+    if "soft_cap" not in tile:
+        return gradient
+    return gradient * tanh_slope(cap_ratio(logits(tile), tile))
+
+
+def is_greedy(inverse_temperature: Array) -> Array:
+    """Whether the temperature is 0. Its inverse is then the largest float: `0 * inf` is NaN."""
+    return inverse_temperature == float(jnp.finfo(inverse_temperature.dtype).max)
+
+
 def scaled(value: Array, tile: Tile) -> Array:
     """`value` over the temperature."""
     return value * tile["inverse_temperature"] if "inverse_temperature" in tile else value

@@ -22,15 +22,18 @@ OPERANDS = {
     "where": Operand("False removes a class", per_class=True),
     "inverse_temperature": Operand("the factor on the capped logits"),
     "soft_cap": Operand("the bound to which tanh squeezes the logits"),
+    "segment": Operand("the segment that the class is in, where rows are segments", per_class=True),
     # What a particular function adds.
     "gap_weights": Operand("dense labels, or class weights under smoothing", per_class=True),
     "b": Operand("the weights of logsumexp's exponentials", per_class=True),
+    "sink": Operand("one more logit, whose probability is returned apart"),
     "beta": Operand("the target's share of a Jensen-Shannon mixture"),
     "floor": Operand("the least that a weighted sum's maximum may be"),
     "label": Operand("the column of the row's label, which may lie outside it"),
-    "kept": Operand("False for a row that is padding, whose gradient is 0"),
+    "kept": Operand("False for a row that is padding or greedy, whose gradient is 0"),
     # Results of a forward pass.
     "y": Operand("the probabilities", per_class=True),
+    "sink_y": Operand("the sink's probability"),
     "max": Operand("the largest capped logit, or the lowest float if there is none"),
     "uncapped_max": Operand("the largest logit before the soft cap"),
     "rest": Operand("the sum of exp(gap), less the maximum's own 1"),
@@ -45,6 +48,7 @@ OPERANDS = {
     "ties": Operand("how many classes are at the maximum"),
     # What a backward pass is linear in.
     "y_cotangent": Operand("the cotangent of a result per class", per_class=True),
+    "sink_y_cotangent": Operand("the cotangent of sink_y"),
     "max_cotangent": Operand("the cotangent of max"),
     "top_cotangent": Operand("the cotangent of top"),
     "below_cotangent": Operand("the cotangent of below"),

@@ -6,10 +6,18 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+
 
 def working_dtype(dtype: DTypeLike) -> jnp.dtype:
     """The dtype to compute in: float32 for every narrower float."""
     return jnp.dtype(dtype if jnp.dtype(dtype).itemsize > 4 else jnp.float32)
+
+
+def emitted_dtype(given: DTypeLike, wanted: DTypeLike) -> jnp.dtype:
+    """The dtype in which to write a result: the wanted one, if a kernel can round to that."""
+    is_direct = wanted == given or (wanted in KERNEL_DTYPES and working_dtype(given) == jnp.float32)
+    return jnp.dtype(wanted) if is_direct else working_dtype(given)
 
 
 def widen(x: Array) -> Array:

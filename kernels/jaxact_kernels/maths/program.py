@@ -1,8 +1,8 @@
 """What a row operation tells a back end."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,6 +13,10 @@ from jaxact_kernels.maths.precision import lowest
 
 def _exp(x: Array) -> Array:  # `jnp.exp` itself cannot be pickled for the interpreter
     return jnp.exp(x)
+
+
+def _log(x: Array) -> Array:
+    return jnp.log(x)
 
 
 class Shift(NamedTuple):
@@ -44,6 +48,10 @@ class RowProgram:
 
     # Called on gaps only, which are never positive, so a back end may bring a cheaper one.
     exp: Callable[[Array], Array] = dataclasses.field(default=_exp, kw_only=True, repr=False)
+    # A back end whose chip has a rough logarithm brings a better one.
+    log: Callable[[Array], Array] = dataclasses.field(default=_log, kw_only=True, repr=False)
+    # That of the class outputs, if not their operands'.
+    dtype: jnp.dtype | None = dataclasses.field(default=None, kw_only=True, repr=False)
 
     def row_outputs(self) -> tuple[str, ...]:
         """Those results of `finish` that the caller receives."""
@@ -52,6 +60,12 @@ class RowProgram:
     def class_outputs(self) -> dict[str, str]:
         """The results of `emit`, each with the operand whose dtype it is rounded to."""
         return {}
+
+    def class_dtypes(self, operands: Mapping[str, Any]) -> dict[str, jnp.dtype]:
+        return {
+            name: operands[like].dtype if self.dtype is None else self.dtype
+            for name, like in self.class_outputs().items()
+        }
 
     def peak(self, tile: Tile) -> Array:
         """The values whose maximum the terms are relative to."""

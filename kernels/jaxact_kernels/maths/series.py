@@ -1,13 +1,14 @@
-"""Power series for functions that cancel near zero, and that Pallas does not lower."""
+"""Power series for functions that cancel near zero, that Pallas lacks, or that a TPU rounds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 LN2_HIGH = 0.693359375  # with so few bits that its multiples are exact in float32
 LN2_LOW = -2.1219444005469057e-4
+_SQRT_HALF_BITS = 0x3F3504F3
 # A minimax fit of exp(r) for |r| <= log(2) / 2, good to 1 ULP of float32.
 EXP_COEFFICIENTS = (1.0, 1.0, 0.49999994, 0.1666652, 0.041668404, 0.008368899, 0.0013814222)
 # One of (log1p(r) - r) / r**2 for -0.3 <= r <= 0.42.
@@ -33,8 +34,13 @@ def log1p_small(x: Array) -> Array:
     # is halved or doubled into the polynomial's range.
     halvings = jnp.where(x > 0.42, 1.0, jnp.where(x < -0.3, -1.0, jnp.zeros_like(x)))
     r = jnp.where(x > 0.42, 0.5 * x - 0.5, jnp.where(x < -0.3, 2.0 * x + 1.0, x))
-    tail = r * r * polynomial(r, _LOG1P_COEFFICIENTS) + halvings * LN2_LOW
-    return (r + tail) + halvings * LN2_HIGH
+    return _log_of_parts(r, halvings)
+
+
+def _log_of_parts(r: Array, exponent: Array) -> Array:
+    """`log((1 + r) * 2**exponent)` in float32, for `-0.3 <= r <= 0.42`."""
+    tail = r * r * polynomial(r, _LOG1P_COEFFICIENTS) + exponent * LN2_LOW
+    return (r + tail) + exponent * LN2_HIGH
 
 
 def log1p_by_quotient(x: Array) -> Array:
@@ -55,12 +61,31 @@ def _atanh_tail(x: Array) -> Array:
     return square * polynomial(square, [2 / (2 * k + 3) for k in range(count)])
 
 
-def log1p(x: Array) -> Array:
-    """`log(1 + x)` for `x >= -0.5`."""
-    return jnp.where(x < 1.0, log1p_small(x), jnp.log(1.0 + x))
+def log(x: Array) -> Array:
+    """`log(x)` to about 1 ULP. A subnormal `x` counts as 0."""
+    if x.dtype == jnp.float64:
+        return jnp.log(x)
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    exponent = (bits - _SQRT_HALF_BITS) >> 23
+    near_one = lax.bitcast_convert_type(bits - (exponent << 23), x.dtype)
+    value = _log_of_parts(near_one - 1.0, exponent.astype(x.dtype))
+    otherwise = jnp.where(x < 0.0, jnp.nan, jnp.where(x < 1.0, -jnp.inf, x))
+    return jnp.where((x >= float(jnp.finfo(x.dtype).tiny)) & (x < jnp.inf), value, otherwise)
+
+
+def log1p(x: Array, log: Callable[[Array], Array] = log) -> Array:
+    """`log(1 + x)`."""
+    is_small = (x >= -0.5) & (x < 1.0)
+    return jnp.where(is_small, log1p_small(jnp.where(is_small, x, 0.0)), log(1.0 + x))
 
 
 def exp_remainder(x: Array) -> Array:
     """`exp(x) - 1 - x` for `|x| <= 0.5`."""
     count = 14 if x.dtype == jnp.float64 else 8
     return x * x * polynomial(x, [1 / math.factorial(k + 2) for k in range(count)])
+
+
+def expm1(x: Array, exp: Array) -> Array:
+    """`exp(x) - 1` for `x <= 0`, given `exp(x)`. It is safe to differentiate."""
+    near = jnp.where(x > -0.5, x, 0.0)
+    return jnp.where(x > -0.5, near + exp_remainder(near), exp - 1.0)

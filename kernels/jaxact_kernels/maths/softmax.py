@@ -5,7 +5,17 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from jaxact_kernels.maths.logits import is_empty, locate, logits, masked, nonempty, scaled
+from jaxact_kernels.maths.logits import (
+    capped,
+    is_empty,
+    is_greedy,
+    locate,
+    logits,
+    masked,
+    nonempty,
+    scaled,
+    through_cap,
+)
 from jaxact_kernels.maths.operands import Tile
 from jaxact_kernels.maths.program import RowProgram, Shift
 from jaxact_kernels.maths.series import log1p
@@ -18,19 +28,29 @@ _NEGLIGIBLE = 1e-30
 
 
 def _gap(tile: Tile) -> Array:
+    x, peak = logits(tile), tile.get("uncapped_max", tile["max"])
     # The minimum stops a caller's multiply from fusing with this subtraction.
-    return scaled(jnp.minimum(logits(tile), tile["max"]) - tile["max"], tile)
+    distance = jnp.minimum(x, peak) - peak
+    if "soft_cap" in tile:
+        # Two tanhs of one logit may round differently, and a rounded tanh need not be monotonic.
+        between_capped = jnp.minimum(capped(x, tile) - capped(peak, tile), 0.0)
+        distance = jnp.where(x < peak, between_capped, distance)
+    return scaled(distance, tile)
 
 
 @dataclasses.dataclass(frozen=True)
 class Softmax(RowProgram):
     """`y = exp(gap) / sum(exp(gap))`."""
 
+    has_sink: bool = False
     divides: bool = False  # or else multiplies by the reciprocal, which is cheaper in a kernel
 
     has_peak = True
     revisits_rows = True
     counts_ties = False
+
+    def row_outputs(self) -> tuple[str, ...]:
+        return ("sink_y",) * self.has_sink
 
     def class_outputs(self) -> dict[str, str]:
         return {"y": "x"}
@@ -50,6 +70,15 @@ class Softmax(RowProgram):
     def settled(self, sums: Tile, peak: Array) -> Tile:
         return {"total": jnp.where(peak == jnp.inf, jnp.nan, sums["total"])}
 
+    def finish(self, row: Tile, state: Tile) -> Tile:
+        if not self.has_sink:
+            return state
+        sink, peak, total = row["sink"], state["max"], state["total"]
+        distance = jnp.where(sink == peak, 0.0, capped(sink, row) - capped(peak, row))
+        # Where this overflows, the classes' probabilities are too small for a float.
+        e = jnp.where(sink == jnp.inf, jnp.nan, jnp.exp(scaled(distance, row)))
+        return {"max": peak, "total": total + e, "sink_y": 1.0 / (1.0 + total / e)}
+
     def emit(self, tile: Tile) -> Tile:
         e, total = self.exp(_gap(tile)), tile["total"]
         return {"y": masked(e / total if self.divides else e * (1.0 / total), tile, 0.0)}
@@ -60,10 +89,15 @@ class SoftmaxGradient(RowProgram):
     """`dx = y * (g - sum(y * g))` for the cotangent `g`.
 
     `g` is measured from the winner's, so that nothing cancels. A class with `y == 0` is left out,
-    which covers masks without reading them.
+    which covers masks without reading them. A sink is one more class, which `finish` takes in.
     """
 
+    has_sink: bool = False
+
     revisits_rows = True
+
+    def row_outputs(self) -> tuple[str, ...]:
+        return ("d_sink",) * self.has_sink
 
     def class_outputs(self) -> dict[str, str]:
         return {"dx": "y"}
@@ -75,6 +109,13 @@ class SoftmaxGradient(RowProgram):
         return {"others": others, "others_g": others * g, "winner_g": jnp.where(winner, g, 0.0)}
 
     def finish(self, row: Tile, state: Tile) -> Tile:
+        if not self.has_sink:
+            return self._centre(state)
+        sink = row | {"x": row["sink"], "y": row["sink_y"], "y_cotangent": row["sink_y_cotangent"]}
+        values = self._centre({name: state[name] + term for name, term in self.terms(sink).items()})
+        return values | {"d_sink": self.emit(sink | values)["dx"]}
+
+    def _centre(self, state: Tile) -> Tile:
         mean = state["others_g"] - state["winner_g"] * state["others"]
         # Rounded probabilities do not quite sum to 1, and would let an offset in `g` through.
         total = jnp.where(state["others"] > 0.5, state["others"], 1.0)
@@ -84,11 +125,14 @@ class SoftmaxGradient(RowProgram):
         y = tile["y"]
         is_other = (y != 0.0) & ~(y > _WINNER_PROBABILITY)
         centred = jnp.where(is_other, tile["y_cotangent"] - tile["winner_g"], 0.0) - tile["mean"]
-        return {"dx": jnp.where(y == 0.0, 0.0, scaled(y * centred, tile))}
+        dx = through_cap(scaled(y * centred, tile), tile)
+        return {"dx": masked(jnp.where(y == 0.0, 0.0, dx), tile, 0.0)}
 
 
 def log_probabilities(tile: Tile, gap: Array) -> Array:
-    """`gap - log_total`, and `-inf` where masked."""
+    """`gap - log_total`, and `-inf` where masked or below a greedy row's maximum."""
+    if "inverse_temperature" in tile:
+        gap = jnp.where(is_greedy(tile["inverse_temperature"]) & (gap < 0.0), -jnp.inf, gap)
     return masked(gap - tile["log_total"], tile, -jnp.inf)
 
 
@@ -103,7 +147,7 @@ class LogSoftmax(Statistics):
 
     def finish(self, row: Tile, state: Tile) -> Tile:
         values = super().finish(row, state)
-        return values | {"log_total": log1p(nonempty(values["rest"]))}
+        return values | {"log_total": log1p(nonempty(values["rest"]), self.log)}
 
     def emit(self, tile: Tile) -> Tile:
         return {"log_y": log_probabilities(tile, _gap(tile))}
@@ -133,4 +177,5 @@ class LogSoftmaxGradient(RowProgram):
         classes = locate(tile, self.exp)
         others_dx = masked(tile["y_cotangent"], tile, 0.0) - classes.exp * tile["g_over_total"]
         dx = scaled(jnp.where(classes.winner, tile["winner_dx"], others_dx), tile)
-        return {"dx": masked(jnp.where(is_empty(tile["rest"]), 0.0, dx), tile, 0.0)}
+        dx = jnp.where(is_empty(tile["rest"]), 0.0, through_cap(dx, tile))
+        return {"dx": masked(dx, tile, 0.0)}

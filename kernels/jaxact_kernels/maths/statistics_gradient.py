@@ -17,6 +17,7 @@ from jaxact_kernels.maths.logits import (
     nonempty,
     scaled,
     tanh_slope,
+    through_cap,
 )
 from jaxact_kernels.maths.operands import Tile
 from jaxact_kernels.maths.precision import at_least, lowest
@@ -59,9 +60,7 @@ class StatisticsGradient(RowProgram):
         return {"dx": "x"}
 
     def emit(self, tile: Tile) -> Tile:
-        dx = self.capped_gradient(tile, locate(tile, self.exp))
-        if "soft_cap" in tile:
-            dx = dx * tanh_slope(cap_ratio(logits(tile), tile))
+        dx = through_cap(self.capped_gradient(tile, locate(tile, self.exp)), tile)
         return {"dx": masked(dx, tile, 0.0)}
 
     def gap_gradient(self, tile: Tile, classes: Classes) -> Array:
@@ -83,7 +82,7 @@ class StatisticsGradient(RowProgram):
         return gradient
 
 
-def _cap_sensitivity(ratio: Array) -> Array:
+def cap_sensitivity(ratio: Array) -> Array:
     """`tanh(u) - u * tanh'(u)`: the derivative of `c * tanh(x / c)` in `c`, at `u = x / c`."""
     ratio = jnp.clip(ratio, VANISHING_GAP, -VANISHING_GAP)
     small = jnp.abs(ratio) < 0.5
@@ -108,7 +107,7 @@ class OptionGradients(StatisticsGradient):
             distance = jnp.where(classes.exp == 0.0, 0.0, distance)
             terms["d_inverse_temperature"] = self.gap_gradient(tile, classes) * distance
         if "soft_cap" in tile:
-            sensitivity = _cap_sensitivity(cap_ratio(logits(tile), tile))
+            sensitivity = cap_sensitivity(cap_ratio(logits(tile), tile))
             terms["d_soft_cap"] = self.capped_gradient(tile, classes) * sensitivity
         return {name: jnp.where(classes.live, term, 0.0) for name, term in terms.items()}
 

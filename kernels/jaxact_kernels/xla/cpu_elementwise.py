@@ -4,16 +4,15 @@ Each workaround was timed on JAX 0.12.2, and is harmless from 0.10.2 on.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, mlir
 
 from jaxact_kernels.maths.series import EXP_COEFFICIENTS, LN2_HIGH, LN2_LOW, log1p_small, polynomial
+from jaxact_kernels.xla.by_platform import elementwise_primitive, lowering_of
 from jaxact_kernels.xla.inside_pallas import plain_inside_pallas
 from jaxact_kernels.xla.partitioning import is_auto_partitioned
 
@@ -87,28 +86,18 @@ def _lower_in_one_loop(ctx: mlir.LoweringRuleContext, value: Any) -> Any:
             return jax.lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
         return x
 
-    return mlir.lower_fun(spelled, multiple_results=False)(ctx, value)
+    return lowering_of(spelled)(ctx, value)
 
 
-def _primitive(name: str, elsewhere: Callable[..., Array], cpu_rule: Any) -> Primitive:
-    primitive = Primitive(name)
-    primitive.def_abstract_eval(lambda x, **_: x)
-    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
-    batching.defvectorized(primitive)
-    mlir.register_lowering(primitive, mlir.lower_fun(elsewhere, multiple_results=False))
-    mlir.register_lowering(primitive, cpu_rule, platform="cpu")
-    return primitive
-
-
-_exp_p = _primitive(
+_exp_p = elementwise_primitive(
     "jaxact_exp",
     lambda x, for_backward: jnp.exp(x),
-    mlir.lower_fun(_exp_on_cpu, multiple_results=False),
+    cpu=lowering_of(_exp_on_cpu),
 )
-_log1p_p = _primitive(
-    "jaxact_log1p", log1p_small, mlir.lower_fun(_log1p_on_cpu, multiple_results=False)
+_log1p_p = elementwise_primitive(
+    "jaxact_log1p_of_fraction", log1p_small, cpu=lowering_of(_log1p_on_cpu)
 )
-_in_one_loop_p = _primitive("jaxact_in_one_loop", lambda x: x, _lower_in_one_loop)
+_in_one_loop_p = elementwise_primitive("jaxact_in_one_loop", lambda x: x, cpu=_lower_in_one_loop)
 ad.defjvp(
     _exp_p, lambda tangent, x, for_backward: tangent * _exp_p.bind(x, for_backward=for_backward)
 )

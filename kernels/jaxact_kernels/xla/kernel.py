@@ -1,5 +1,7 @@
 """A row program on whole arrays, in plain operations that XLA can fuse and JAX differentiate."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -9,6 +11,7 @@ from jaxact_kernels.maths.operands import Tile, main_operand
 from jaxact_kernels.maths.precision import widen, widen_as_rounded
 from jaxact_kernels.maths.program import RowProgram
 from jaxact_kernels.maths.softmax import Softmax
+from jaxact_kernels.xla import logarithms
 
 
 def run(program: RowProgram, operands: Tile, axes: tuple[int, ...]) -> Tile:
@@ -16,11 +19,14 @@ def run(program: RowProgram, operands: Tile, axes: tuple[int, ...]) -> Tile:
     if isinstance(program, Softmax):
         # XLA has fused routines for a whole softmax, which it finds only if it is spelled the usual
         # way: with a division, and one conversion of the logits (JAX 0.10.2 to 0.12.2).
-        return run_on_tile(Softmax(divides=True), jax.tree.map(widen, operands), axes)
+        return run_on_tile(
+            dataclasses.replace(program, divides=True), jax.tree.map(widen, operands), axes
+        )
     return run_on_tile(program, whole_tile(operands, axes[-1] if axes else None), axes)
 
 
 def run_on_tile(program: RowProgram, tile: Tile, axes: tuple[int, ...]) -> Tile:
+    program = dataclasses.replace(program, log=logarithms.log)
     values: Tile = {}
     if program.reduces:
         state = absorb(

@@ -56,5 +56,5 @@ def _start_fusion(x: Array, program: RowProgram) -> Array:
 
 
 def _normaliser(tile: Tile, axes: tuple[int, ...]) -> Tile:
-    values = kernel.run_on_tile(Statistics(), tile, axes)
+    values = kernel.run_on_tile(Statistics(has_cap="soft_cap" in tile), tile, axes)
     return values | {"log_total": jnp.log1p(nonempty(values["rest"]))}
