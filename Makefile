@@ -30,7 +30,8 @@ lint: $(VENV)/has-lint
 docs: $(VENV)/has-docs
 	rm -rf build/pages && mkdir -p build/pages
 	tar c README.md CHANGELOG.md docs examples/*.py benchmarks/colab.ipynb | tar x -C build/pages
-	$(RUN) -m mkdocs build
+	PATH="$(VENV)/bin:$$PATH" zensical build --clean --strict 2>build/log || ! cat build/log
+	@! grep griffe: build/log # a fault in a docstring, which --strict lets pass
 
 notebook: $(VENV)/has-notebook
 	$(RUN) -m pytest benchmarks/test_notebook.py

@@ -3,11 +3,6 @@ site_name: jaxact
 docs_dir: build/pages
 site_dir: build/site
 use_directory_urls: false
-strict: true
-validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
 
 nav:
   - Overview: README.md
@@ -25,7 +20,6 @@ nav:
   - CHANGELOG.md
 
 theme:
-  name: material
   font: false
   features: [content.code.copy]
 

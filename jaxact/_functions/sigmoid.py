@@ -43,7 +43,7 @@ def _log1mexp_value(x: Array) -> Array:
 def _log1mexp_slope_value(x: Array) -> Array:
     """`1 / (exp(x) - 1)`."""
     e = exp_of_nonpositive(-jnp.abs(x), for_backward=True)
-    return jnp.where(jnp.signbit(x), -1.0, e) / -expm1(-jnp.abs(x), e)
+    return jnp.where(jnp.signbit(x), -1.0, e) / jnp.abs(expm1(-jnp.abs(x), e))
 
 
 sigmoid_slope: Elementwise = with_slope(

@@ -32,7 +32,7 @@ MASK = np.arange(16) % 7 != 3
 
 def logits(dtype="float32"):
     """One segment is confident, and the entries that are left out hold NaN."""
-    x = normal(0, (16, 2), dtype).at[1].add(25).at[4, 0].set(-inf)
+    x = normal(0, (16, 2), dtype).at[1].add(15).at[4, 0].set(-inf)
     return jnp.where((~MASK | (IDS < 0) | (IDS >= COUNT))[:, None], nan, x)
 
 

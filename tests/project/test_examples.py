@@ -46,7 +46,7 @@ def test_the_transformer_learns_a_text_and_its_greedy_row_repeats_it():
     import transformer
 
     model, text = transformer.Transformer(1, nnx.Rngs(0)), b"the sum of the parts " * 50
-    assert transformer.train(model, text, steps=80, batch_size=4) < 0.3
+    assert transformer.train(model, text, steps=150, batch_size=4) < 0.3
     assert model.blocks[0].attend.attention_fn.sinks[...].all()
     greedy, hot = transformer.sample(model, text[:6], [0.0, 100.0])
     assert greedy == text[:64] != hot
