@@ -101,6 +101,12 @@ class Launch(NamedTuple):
     def operands(self) -> Tile:
         return self.rows.per_class | self.per_row
 
+    @property
+    def reported_state(self) -> tuple[str, ...]:
+        """The part of the state that is read after the launch, by the caller or a second one."""
+        is_read = self.program.row_outputs() or not self.emitted_dtypes
+        return tuple(self.empty_state) if is_read else ()
+
 
 # Returns the state of each part of each row, shaped `(*groups, parts)`, and the emitted arrays.
 Kernel = Callable[[Launch], tuple[Tile, Tile]]

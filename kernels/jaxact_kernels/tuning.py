@@ -15,7 +15,7 @@ class Tuning:
     # Gives the XLA route the spellings for this compute capability on any device, for tests.
     xla_as_on_gpu: str | None = None
     # TPU
-    block_elements: int = 2**18  # the size to aim for: enough to hide a grid step's overhead
+    block_elements: int = 2**18  # computed at once: enough to hide the overhead of a step
     # CPU
     panel_elements: int = 2**11  # short rows go together up to this size, which stays in the L1
     whole_elements: int = 2**19  # larger panels are cut into parts
