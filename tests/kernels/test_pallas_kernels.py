@@ -35,7 +35,7 @@ def route(request):
 
 
 # Small steps and blocks put every regime within reach of the interpreters.
-SMALL = {"step_bytes": 32, "block_elements": 2**15}
+SMALL = {"step_bytes": 32, "block_elements": 2**13}
 REGIMES = {
     "stashed, aligned": ((2, 2560), {"blocks": 1}),
     "stashed, ragged": ((5, 2307), {"blocks": 1}),
@@ -60,6 +60,7 @@ def test_each_regime_is_what_its_name_says(regime):
 
 @pytest.mark.parametrize("name", ["softmax+options", "label_loss"])
 @pytest.mark.parametrize("regime", REGIMES)
+@pytest.mark.parametrize("route", KERNEL_ROUTES[:1])  # the TPU has its own regimes, in `tpu/`
 def test_regimes(api, name, regime):
     shape, changes = REGIMES[regime]
     data, arguments = inputs(name, shape)
