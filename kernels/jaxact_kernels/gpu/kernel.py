@@ -55,7 +55,6 @@ def _launch(plan: Plan, interpret: bool, launch: Launch) -> tuple[Tile, Tile]:
         return jnp.pad(as_stored(value, jnp.int8), padding).reshape(-1)
 
     per_class = jax.tree.map(flat, rows.per_class)
-    reported = empty if program.row_outputs() or not dtypes else {}
     blocks = rows.count * plan.parts
     stashed = (plan.part_steps * plan.unroll * plan.tile,)
     floats = {n: v for n, v in per_class.items() if jnp.issubdtype(v.dtype, jnp.floating)}
@@ -63,7 +62,7 @@ def _launch(plan: Plan, interpret: bool, launch: Launch) -> tuple[Tile, Tile]:
     state, emitted = plgpu.kernel(
         lambda *refs: _Block(launch, plan, *refs).run(),
         out_type=(
-            {name: output_type((blocks,), jnp.float32, operands) for name in reported},
+            {name: output_type((blocks,), jnp.float32, operands) for name in launch.reported_state},
             {n: output_type((rows.count * plan.width,), d, operands) for n, d in dtypes.items()},
         ),
         scratch_types=[

@@ -63,7 +63,7 @@ class _Planner:
         self.height, self.width = rows.groups[-1], rows.width
         self.elements, self.limit = elements, limit
         operands = rows.per_class | rows.per_row
-        emitted = [operands[like].dtype for like in program.class_outputs().values()]
+        emitted = program.class_dtypes(operands).values()
         arrays = [(value.shape[-2], value.dtype) for value in rows.per_class.values()]
         arrays += [(self.height, dtype) for dtype in emitted]
         self.arrays = [(height, stored_dtype(dtype).itemsize) for height, dtype in arrays]
