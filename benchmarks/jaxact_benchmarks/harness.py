@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 from tqdm.auto import tqdm
 
-from jaxact_benchmarks import report
+from jaxact_benchmarks import report, routes
 from jaxact_benchmarks.cases import Case, Inputs
+from jaxact_benchmarks.comparison import relative_error, require_agreement
 from jaxact_benchmarks.compiling import compile_soon, wait_for_compilers
-from jaxact_benchmarks.functions import FUNCTIONS, WITH_KERNELS
+from jaxact_benchmarks.functions import FUNCTIONS
 from jaxact_benchmarks.report import Record
 from jaxact_benchmarks.timing import time_programs
 
@@ -29,24 +30,13 @@ def in_float32(implementation: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def contenders(case: Case) -> dict[str, Program]:
-    """The default route is "jaxact". On an accelerator, the kernel is timed too."""
+    """The default route is "jaxact". Where the chip has a kernel for the case, it is timed too."""
     function = FUNCTIONS[case.function]
-    programs = {"jaxact": case.program(function.ours)}
-    if jax.default_backend() != "cpu" and case.function in WITH_KERNELS:
-        programs["pallas"] = case.program(function.ours, implementation="pallas")
+    programs = routes.with_alternatives(case.program(function.ours), jax.eval_shape(case.inputs))
     programs["peer"] = case.program(function.peer)
     if function.is_loss and case.dtype != "float32":
         programs["peer, cast up"] = case.program(in_float32(function.peer))
     return programs | {"copy": lambda inputs: -inputs.x}
-
-
-@jax.jit
-def relative_error(found: Any, expected: Any) -> jax.Array:
-    def error(a: jax.Array, b: jax.Array) -> jax.Array:
-        a, b = (jnp.where(b == -jnp.inf, 0, each).astype(jnp.float32) for each in (a, b))
-        return jnp.linalg.norm((a - b).ravel()) / jnp.linalg.norm(b.ravel())
-
-    return jnp.stack(jax.tree.leaves(jax.tree.map(error, found, expected))).max()
 
 
 class Prepared(NamedTuple):
@@ -97,9 +87,7 @@ def measure(prepared: Prepared, seconds: float) -> Iterator[Record]:
             inputs, program = prepared.inputs.result()(), compiled.result()
             outputs = jax.block_until_ready(program(inputs))
             if not name.startswith(("peer", "copy")):
-                error = float(prepared.error.result()(outputs, inputs))
-                if not error <= tolerance:
-                    raise ValueError(f"wrong result: relative error {error:.1e}")
+                require_agreement(prepared.error.result()(outputs, inputs), tolerance)
             del outputs
             working[name] = program
         except Exception as problem:
@@ -140,13 +128,3 @@ def run(
 ) -> list[Record]:
     in_time = until(deadline, cases, report.device_name())
     return measure_all((prepare(case, contenders(case)) for case in in_time), path, seconds)
-
-
-def best_setting(records: Sequence[Record]) -> str:
-    """The value of JAXACT_IMPLEMENTATION with the least time over the cases with kernels."""
-    rows = [row for row in report.by_case(records) if row["function"] in WITH_KERNELS]
-    default, kernels = (
-        sum(math.log(row.get(name, math.inf)) for row in rows) for name in ("jaxact", "pallas")
-    )
-    # Within noise, the default stays.
-    return "pallas" if kernels < default - 0.02 * len(rows) else "auto"

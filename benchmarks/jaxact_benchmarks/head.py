@@ -14,9 +14,8 @@ from jax import Array
 from tqdm.auto import tqdm
 
 import jaxact
-from jaxact_benchmarks import offline_gpu, report
-from jaxact_benchmarks.harness import relative_error
-from jaxact_benchmarks.timing import time_programs
+from jaxact_benchmarks import comparison, offline_gpu, report, routes
+from jaxact_benchmarks.comparison import Comparison
 
 
 class Inputs(NamedTuple):
@@ -27,6 +26,8 @@ class Inputs(NamedTuple):
 
 
 Loss = Callable[[Inputs], Array]
+# There is room for TF32 products, or for optax's bfloat16 ones.
+_TOLERANCES = {"float32": 2e-3, "bfloat16": 3e-2}
 
 
 def _both_reductions(fused: Callable[..., Array]) -> dict[str, Loss]:
@@ -102,6 +103,15 @@ def _inputs(tokens: int, features: int, classes: int, dtype: str, with_teacher: 
     return Inputs(*projection(0), labels, projection(1) if with_teacher else None)
 
 
+def as_comparison(loss: str, tokens: int, features: int, classes: int, dtype: str) -> Comparison:
+    """jaxact's mean on each route and its unreduced loss, with optax as the peer."""
+    steps = {name: _step(each) for name, each in LOSSES[loss]().items()}
+    inputs = jax.jit(functools.partial(_inputs, tokens, features, classes, dtype, loss == "kl"))
+    chosen = routes.with_alternatives(steps['jaxact, "mean"'], inputs.eval_shape())
+    chosen |= {"unreduced": steps['jaxact, "none"'], "peer": steps["optax"]}
+    return Comparison(inputs, chosen, _TOLERANCES[dtype])
+
+
 def _temporary_mib(loss: Loss, sizes: tuple[Any, ...], for_h100: bool) -> float:
     inputs = jax.eval_shape(functools.partial(_inputs, *sizes))
     # The head sizes its tiles for the default back end.
@@ -113,17 +123,14 @@ def _temporary_mib(loss: Loss, sizes: tuple[Any, ...], for_h100: bool) -> float:
     return compiled.memory_analysis().temp_size_in_bytes / 2**20
 
 
-def _seconds(losses: dict[str, Loss], inputs: Inputs) -> dict[str, float]:
-    steps = {name: jax.jit(_step(loss)) for name, loss in losses.items()}
-    # There is room for TF32 products, or for optax's bfloat16 ones.
-    tolerance, expected = 2e-3 if inputs.hidden.dtype == "float32" else 3e-2, None
-    for name, step in tqdm(steps.items(), "checking"):
-        found = step(inputs)
-        expected = expected or found  # optax comes first
-        if not (error := relative_error(found, expected)) < tolerance:
-            raise SystemExit(f"{name} differs from optax by {error:.1e}")
-    del found, expected
-    return time_programs(steps, inputs, 0.0, warm=True)
+def _seconds(losses: dict[str, Loss], sizes: tuple[Any, ...], dtype: str) -> dict[str, float]:
+    steps = {"peer" if name == "optax" else name: _step(loss) for name, loss in losses.items()}
+    inputs = jax.jit(functools.partial(_inputs, *sizes))
+    prepared = comparison.prepare(Comparison(inputs, steps, _TOLERANCES[dtype]))
+    record = comparison.measure(prepared, 0.0)
+    if "error" in record:
+        raise SystemExit(record["error"])
+    return {name: record[step] / 1e3 for name, step in zip(losses, steps, strict=True)}
 
 
 def main() -> None:
@@ -151,13 +158,12 @@ def main() -> None:
         for name, loss in tqdm(losses.items(), "compiling")
     }
     if not arguments.memory:
-        inputs = _inputs(arguments.tokens, *rest)
-        seconds = _seconds(losses, inputs)
+        seconds = _seconds(losses, (arguments.tokens, *rest), arguments.dtype)
         has_torch = importlib.util.find_spec("torch") and jax.default_backend() != "tpu"
         if has_torch and arguments.loss == "cross-entropy":
             from jaxact_benchmarks import pytorch
 
-            seconds["PyTorch"] = pytorch.head_seconds(*inputs[:3])
+            seconds["PyTorch"] = pytorch.head_seconds(*_inputs(arguments.tokens, *rest)[:3])
         for name, elapsed in seconds.items():
             rows.setdefault(name, {}).update(
                 {"seconds": elapsed, "over optax": elapsed / seconds["optax"]}

@@ -1,5 +1,6 @@
 """Seconds for one call, on each kind of device."""
 
+import collections
 import itertools
 import statistics
 import time
@@ -9,10 +10,13 @@ from typing import Any
 import jax
 
 _LEAST_REPEATS = 5
+RESULTS_HELD_ON_GPU = _LEAST_REPEATS  # the profiler keeps that of every repeat
 _PATIENCE_SECONDS = 20  # calls this slow are steady enough without the repeats
 _BURST = 4
 _SLOW_CALL_SECONDS = 0.2  # too long for what ran before to matter
 _QUEUED_CALLS = 20
+_QUEUED_SECONDS = 0.05  # long enough to hide the wait at the end of a burst
+_QUEUED_BYTES = 2**31  # of results, which are allocated as their calls are queued
 
 
 def interleaved(calls: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
@@ -67,10 +71,16 @@ def _on_gpu(program: Callable[[Any], Any], inputs: Any) -> float:
 
 def _queued(program: Callable[[Any], Any], inputs: Any) -> float:
     """Calls queued back to back, so that the host's share overlaps the device's."""
+    calls = round(min(_QUEUED_CALLS, max(2, _QUEUED_SECONDS / _seconds(lambda: program(inputs)))))
+    result_bytes = sum(each.nbytes for each in jax.tree.leaves(program(inputs)))
+    most_queued = max(2, _QUEUED_BYTES // result_bytes)
 
     def burst() -> Any:
-        for _ in range(_QUEUED_CALLS):
-            outputs = program(inputs)
-        return outputs
+        queue: collections.deque[Any] = collections.deque()
+        for _ in range(calls):
+            if len(queue) == most_queued:
+                jax.block_until_ready(queue.popleft())
+            queue.append(program(inputs))
+        return queue.pop()
 
-    return interleaved({"burst": burst}, 0.0)["burst"] / _QUEUED_CALLS
+    return interleaved({"burst": burst}, 0.0)["burst"] / calls

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxact_benchmarks import cases, harness, report
+from jaxact_benchmarks import cases, harness, report, routes
 from jaxact_benchmarks.compiling import compile_soon
 from jaxact_benchmarks.functions import FUNCTIONS, HEADLINE
 from jaxact_kernels.tuning import Tuning, tuning
@@ -22,27 +22,27 @@ CANDIDATES: dict[str, list[dict[str, Any]]] = {
 CLUSTERS = [{}, {"cluster": 8}]
 
 
+def prepare(case: cases.Case, candidates: Sequence[dict[str, Any]], route: str) -> harness.Prepared:
+    program = case.program(FUNCTIONS[case.function].ours, implementation=route)
+    prepared, types = harness.prepare(case, {}), jax.eval_shape(case.inputs)
+    for changes in candidates:
+        name = ", ".join(f"{key}={value}" for key, value in changes.items()) or "default"
+        token = tuning.set(Tuning(**changes))
+        prepared.programs[name] = compile_soon(program, types)
+        tuning.reset(token)
+    return prepared
+
+
 def sweep(
     chosen: Sequence[cases.Case],
     path: pathlib.Path,
     candidates: Sequence[dict[str, Any]],
-    route: str = "pallas",
     deadline: float = math.inf,
 ) -> list[report.Record]:
     """A record for each case and candidate. Each result is checked before it is timed."""
-
-    def prepare(case: cases.Case) -> harness.Prepared:
-        program = case.program(FUNCTIONS[case.function].ours, implementation=route)
-        prepared, types = harness.prepare(case, {}), jax.eval_shape(case.inputs)
-        for changes in candidates:
-            name = ", ".join(f"{key}={value}" for key, value in changes.items()) or "default"
-            token = tuning.set(Tuning(**changes))
-            prepared.programs[name] = compile_soon(program, types)
-            tuning.reset(token)
-        return prepared
-
     in_time = harness.until(deadline, chosen, "tuning")
-    return harness.measure_all(map(prepare, in_time), path, seconds=0.0)
+    prepared = (prepare(case, candidates, "pallas") for case in in_time)
+    return harness.measure_all(prepared, path, seconds=0.0)
 
 
 def tuning_cases(elements: int, widths: Sequence[int]) -> list[cases.Case]:
@@ -62,6 +62,9 @@ def main() -> None:
     deadline = time.monotonic() + 60 * arguments.minutes
     if jax.default_backend() not in CANDIDATES:
         raise SystemExit("Tuning needs a GPU or a TPU, and JAX sees only a CPU.")
+    if obstacle := routes.kernel_obstacle():
+        print(f"There is nothing to tune: {obstacle}.")
+        return
     chosen = tuning_cases(
         cases.default_elements(),
         (131072, 262144) if arguments.clusters else (131072, 32768, 50257, 4096),

@@ -4,19 +4,16 @@ import argparse
 import functools
 import pathlib
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from tqdm.auto import tqdm
 
 import jaxact
-from jaxact_benchmarks import programs, report
-from jaxact_benchmarks.compiling import compile_soon, wait_for_compilers
-from jaxact_benchmarks.harness import relative_error
+from jaxact_benchmarks import comparison, programs, report, routes
+from jaxact_benchmarks.comparison import Comparison
 from jaxact_benchmarks.programs import Program
-from jaxact_benchmarks.timing import time_programs
 
 LIBRARIES = {"jaxact": jaxact, "peer": programs.PEERS}
 
@@ -33,40 +30,26 @@ def shardings(program: Program, devices: list[Any]) -> Any:
     return tuple(map(functools.partial(NamedSharding, mesh), program.specs))
 
 
-class _Prepared(NamedTuple):
-    arguments: Future[Any]
-    steps: dict[str, Future[Any]]
-
-
-def _prepare(program: Program) -> _Prepared:
+def as_comparison(program: Program) -> Comparison:
     arguments = jax.jit(program.arguments, out_shardings=shardings(program, jax.devices()))
     types = arguments.eval_shape()
-    steps = {n: compile_soon(with_library(program, each), types) for n, each in LIBRARIES.items()}
-    return _Prepared(compile_soon(arguments), steps)
-
-
-def _measure(prepared: _Prepared, seconds: float) -> report.Record:
-    """Milliseconds with each library, once their results agree."""
-    arguments = prepared.arguments.result()()
-    steps = {name: step.result() for name, step in prepared.steps.items()}
+    steps = routes.with_alternatives(with_library(program, jaxact), types)
+    steps["peer"] = with_library(program, programs.PEERS)
     # Some bfloat16 rounding lies between the row function and most results.
-    is_rounded = any(each.dtype == "bfloat16" for each in jax.tree.leaves(arguments))
-    error = relative_error(*(step(arguments) for step in steps.values()))
-    if not error < (1e-2 if is_rounded else 2e-3):
-        raise ValueError(f"wrong result: relative error {error:.1e}")
-    times = time_programs(steps, arguments, seconds)
-    milliseconds = {name: 1e3 * each for name, each in times.items()}
-    return milliseconds | {"speed-up": times["peer"] / times["jaxact"]}
+    is_rounded = any(each.dtype == "bfloat16" for each in jax.tree.leaves(types))
+    return Comparison(arguments, steps, 1e-2 if is_rounded else 2e-3)
 
 
 def run(chosen: Mapping[str, Program], seconds: float = 1.0) -> list[report.Record]:
     """A record for each program. A failure is reported, and the run goes on."""
-    prepared = {name: _prepare(program) for name, program in tqdm(chosen.items(), "compiling")}
-    wait_for_compilers()
+    prepared = {
+        name: comparison.prepare(as_comparison(program))
+        for name, program in tqdm(chosen.items(), "compiling")
+    }
     records = []
     for name, each in tqdm(prepared.items(), "whole programs"):
         try:
-            records.append({"program": name} | _measure(each, seconds))
+            records.append({"program": name} | comparison.measure(each, seconds))
         except Exception as error:
             records.append({"program": name, "error": report.describe(error)})
     return records
