@@ -8,8 +8,6 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
-
 Record = dict[str, Any]
 
 
@@ -33,6 +31,8 @@ def describe(error: Exception) -> str:
 
 
 def device_name() -> str:
+    import jax  # here, because the notebook makes tables in a process that stays off the chip
+
     return f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
 
 

@@ -1,15 +1,34 @@
 """The benchmarks run, and refuse to time a wrong result. No test here looks at a time."""
 
+import functools
 import json
+import os
+import re
 import sys
+import time
+import weakref
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import jaxact
 from jaxact_benchmarks import __main__ as command
-from jaxact_benchmarks import cases, harness, programs, whole_programs
+from jaxact_benchmarks import (
+    cases,
+    comparison,
+    edge_cases,
+    harness,
+    programs,
+    roughness,
+    routes,
+    timing,
+    whole_programs,
+)
 from jaxact_benchmarks.functions import FUNCTIONS
+from jaxact_benchmarks.notebook import driver, stages, summary
+from jaxact_benchmarks.notebook.stages import STAGES, Progress
+from jaxact_benchmarks.row_truth import BY_ROWS
 
 pytestmark = pytest.mark.usefixtures("lenient")
 
@@ -51,7 +70,7 @@ def test_each_function_agrees_with_its_peer(name):
 )
 def test_whole_programs_agree_with_their_peers(program):
     (record,) = whole_programs.run({"example": program}, seconds=0)
-    assert set(record) == {"program", "jaxact", "peer", "speed-up"}, record
+    assert set(record) - {"pallas"} == {"program", "jaxact", "peer", "speed-up"}, record
 
 
 def test_wrong_and_failing_programs_are_reported_and_the_run_goes_on():
@@ -92,11 +111,124 @@ def test_a_case_that_cannot_be_allocated_or_timed_does_not_end_the_run(
     assert outcomes == {((2, 10), True), ((3, 10), False)}
 
 
-@pytest.mark.parametrize(("kernel_ms", "setting"), [(0.5, "pallas"), (2.0, "auto"), (None, "auto")])
-def test_the_suggested_setting(kernel_ms, setting):
-    records = [{"function": "softmax", "contender": "jaxact", "ms": 1.0}]
-    records.append(
-        {"function": "softmax", "contender": "pallas"}
-        | ({"ms": kernel_ms} if kernel_ms else {"error": ""})
+def test_a_wrong_or_broken_step_costs_the_others_nothing():
+    steps = {
+        "zeros": jnp.zeros_like,
+        "broken": functools.partial(jaxact.softmax, implementation="triton"),
+        "jaxact": jaxact.softmax,
+        "peer": jax.nn.softmax,
+    }
+    chosen = comparison.Comparison(jax.jit(lambda: jnp.arange(10.0)), steps, 1e-4)
+    record = comparison.measure(comparison.prepare(chosen), seconds=0)
+    assert set(record) == {"jaxact", "peer", "speed-up", "error"}
+    assert re.match("zeros: .*wrong result.*; broken: .*must be one of", record["error"])
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels", "expected"),
+    [
+        (jaxact.softmax, "interpret_tpu", ["jaxact", "interpret_tpu"]),
+        (jaxact.softmax, "pallas", ["jaxact"]),
+        (jaxact.hardmax, "interpret_tpu", ["jaxact"]),
+        (jaxact.sigmoid, "interpret_tpu", ["jaxact"]),
+        (
+            functools.partial(jaxact.softmax, implementation="interpret_tpu"),
+            "interpret_tpu",
+            ["jaxact", "xla"],
+        ),
+    ],
+)
+def test_only_routes_that_can_be_taken_and_differ_are_offered(function, kernels, expected):
+    with jax.default_device("cpu"), jaxact.use_implementation("auto"):
+        assert list(routes.with_alternatives(function, jnp.zeros((8, 100)), kernels)) == expected
+
+
+def test_queued_calls_hold_few_large_results(monkeypatch):
+    alive, counts = weakref.WeakSet(), []
+
+    class Result:
+        nbytes = 2**30
+
+    def program(_):
+        alive.add(result := Result())
+        counts.append(len(alive))
+        return result
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    timing.time_programs({"program": program}, None, seconds=0)
+    assert max(counts) == 2
+
+
+@pytest.mark.parametrize("function", BY_ROWS)
+def test_edge_cases_pass_jaxact_and_fail_small_errors_even_on_the_roughest_chip(
+    function, monkeypatch
+):
+    case = cases.Case(function, (len(edge_cases.ROWS), 7), "float32", "backward", masked=True)
+    step = case.program(FUNCTIONS[function].ours)
+    assert set(edge_cases.check(case, {"jaxact": step})) == {"jaxact"}
+
+    monkeypatch.setattr(roughness, "here", lambda: roughness.of("TPU v5 lite"))
+    true = [each.value for each in edge_cases.truth(case, edge_cases.inputs(case))]
+    record = edge_cases.check(case, {"off": lambda _: [jnp.float32(1.002 * a) for a in true]})
+    assert re.search("wrong value in .*ordinary.*wrong gradient in .*ordinary", record["error"])
+
+
+def test_edge_cases_name_the_rows_that_are_wrong():
+    case = cases.Case("softmax", (len(edge_cases.ROWS), 1001), "float16", "backward", masked=True)
+    step = case.program(jaxact.softmax)
+    steps = {
+        "quiet": lambda inputs: jax.tree.map(jnp.nan_to_num, step(inputs)),
+        "zeros": lambda inputs: jax.tree.map(jnp.zeros_like, step(inputs)),
+    }
+    error = edge_cases.check(case, steps)["error"]
+    assert "quiet: wrong value in the rows ['NaN', '+inf'];" in error
+    assert "zeros: wrong gradient in the rows ['ordinary'," in error
+
+
+FAKE_WORKER = """
+import os, pathlib, sys, time
+from jaxact_benchmarks.notebook import stages
+jobs = {"before": dict, "raises": lambda: 1 / 0, "exits": lambda: os._exit(3), "after": dict}
+jobs |= {"hangs": lambda: time.sleep(600), "never": dict}
+stages.work(jobs, pathlib.Path(sys.argv[3]), float("inf"))
+"""
+
+
+def test_a_stage_outlives_a_crash_and_is_stopped_at_its_deadline(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    monkeypatch.setattr(driver, "WORKER", [sys.executable, "-c", FAKE_WORKER])
+    monkeypatch.setattr(
+        driver, "RUNTIME", [sys.executable, "-c", """print('{"back end": "tpu"}')"""]
     )
-    assert harness.best_setting(records) == setting
+    run = driver.Run("tpu", "full", 0, tmp_path)
+    run.deadline = time.time() + 3
+    run.stage(list(STAGES)[-1])
+    text = run.report()
+    assert "Ran 4 of 6. Stopped at the deadline, during: hangs." in text
+    assert "Failures: 2." in text
+    assert "raises: ZeroDivisionError" in text
+    assert "exits: the process ended with 3" in text
+
+
+def test_no_job_starts_after_the_deadline(tmp_path):
+    Progress().save(path := tmp_path / "stage.json")
+    progress = stages.work({"late": dict}, path, deadline=0)
+    assert "Ran 0 of 1. The rest were out of time." in summary.section("head", progress)
+
+
+@pytest.mark.parametrize(
+    ("check", "timed", "setting"),
+    [
+        ({"pallas": 0.1}, {"pallas": 0.5}, "pallas"),
+        ({"pallas": 0.1}, {"pallas": 0.99}, "auto"),
+        ({"pallas": 0.1}, {"error": "refused"}, "auto"),
+        ({"pallas": 9.0, "error": "wrong"}, {"pallas": 0.5}, "auto"),
+        ({}, {"pallas": 0.5}, "auto"),
+    ],
+)
+def test_the_suggested_setting(check, timed, setting):
+    results = {
+        "edge cases": Progress(rows=[{"case": "a"} | check]),
+        "whole programs": Progress(rows=[{"case": "b", "jaxact": 1.0} | timed]),
+    }
+    assert summary.suggested_setting(results) == setting

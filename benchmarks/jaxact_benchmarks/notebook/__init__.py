@@ -1,0 +1,1 @@
+"""What `benchmarks/colab.ipynb` runs: `driver` and `summary` in its kernel, the rest in workers."""
