@@ -44,7 +44,7 @@ def install(root, files=None):
 
 
 def requested_jax(pip):
-    (call,) = pip.call_args_list
+    (call,) = (each for each in pip.call_args_list if "install" in each.args[0])
     assert "jaxact[benchmarks] @ git+file:///jaxact" in call.args[0]
     return [word.partition("==")[0] for word in call.args[0] if word.startswith("jax[")]
 
