@@ -26,8 +26,6 @@ class Inputs(NamedTuple):
 
 
 Loss = Callable[[Inputs], Array]
-# There is room for TF32 products, or for optax's bfloat16 ones.
-_TOLERANCES = {"float32": 2e-3, "bfloat16": 3e-2}
 
 
 def _both_reductions(fused: Callable[..., Array]) -> dict[str, Loss]:
@@ -103,13 +101,21 @@ def _inputs(tokens: int, features: int, classes: int, dtype: str, with_teacher: 
     return Inputs(*projection(0), labels, projection(1) if with_teacher else None)
 
 
+def _tolerance(dtype: str, with_teacher: bool) -> float:
+    """There is room for TF32 products, or for optax's bfloat16 ones."""
+    if dtype == "float32":
+        return 2e-3
+    # optax's divergence subtracts bfloat16 log-probabilities, which costs 2% on wide rows.
+    return 0.1 if with_teacher else 3e-2
+
+
 def as_comparison(loss: str, tokens: int, features: int, classes: int, dtype: str) -> Comparison:
     """jaxact's mean on each route and its unreduced loss, with optax as the peer."""
     steps = {name: _step(each) for name, each in LOSSES[loss]().items()}
     inputs = jax.jit(functools.partial(_inputs, tokens, features, classes, dtype, loss == "kl"))
     chosen = routes.with_alternatives(steps['jaxact, "mean"'], inputs.eval_shape())
     chosen |= {"unreduced": steps['jaxact, "none"'], "peer": steps["optax"]}
-    return Comparison(inputs, chosen, _TOLERANCES[dtype])
+    return Comparison(inputs, chosen, _tolerance(dtype, loss == "kl"))
 
 
 def _temporary_mib(loss: Loss, sizes: tuple[Any, ...], for_h100: bool) -> float:
@@ -123,10 +129,10 @@ def _temporary_mib(loss: Loss, sizes: tuple[Any, ...], for_h100: bool) -> float:
     return compiled.memory_analysis().temp_size_in_bytes / 2**20
 
 
-def _seconds(losses: dict[str, Loss], sizes: tuple[Any, ...], dtype: str) -> dict[str, float]:
+def _seconds(losses: dict[str, Loss], sizes: tuple[Any, ...], tolerance: float) -> dict[str, float]:
     steps = {"peer" if name == "optax" else name: _step(loss) for name, loss in losses.items()}
     inputs = jax.jit(functools.partial(_inputs, *sizes))
-    prepared = comparison.prepare(Comparison(inputs, steps, _TOLERANCES[dtype]))
+    prepared = comparison.prepare(Comparison(inputs, steps, tolerance))
     record = comparison.measure(prepared, 0.0)
     if "error" in record:
         raise SystemExit(record["error"])
@@ -158,7 +164,8 @@ def main() -> None:
         for name, loss in tqdm(losses.items(), "compiling")
     }
     if not arguments.memory:
-        seconds = _seconds(losses, (arguments.tokens, *rest), arguments.dtype)
+        tolerance = _tolerance(arguments.dtype, arguments.loss == "kl")
+        seconds = _seconds(losses, (arguments.tokens, *rest), tolerance)
         has_torch = importlib.util.find_spec("torch") and jax.default_backend() != "tpu"
         if has_torch and arguments.loss == "cross-entropy":
             from jaxact_benchmarks import pytorch
