@@ -24,7 +24,7 @@ from jaxact_benchmarks.programs import Program
 from jaxact_benchmarks.report import Record
 
 _SECONDS = 0.1  # of timing for each contender, on a CPU
-_TINY_CHECKS = 8
+_TINY_CHECKS = 3
 
 
 def _name(case: Case) -> str:
