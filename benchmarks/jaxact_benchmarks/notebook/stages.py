@@ -19,11 +19,11 @@ class Stage(NamedTuple):
 
 STAGES = {
     "edge cases": Stage(3, "worst error against float64, as a share of the tolerance"),
-    "chip's functions": Stage(0.4, "error in ULP of the chip's own float32 functions"),
+    "chip's functions": Stage(1, "error in ULP of the chip's own float32 functions"),
     "accuracy": Stage(1.2, "worst error in ULP, in float32"),
     "whole programs": Stage(3, "milliseconds"),
     "head": Stage(1.5, "milliseconds for the loss and its gradients, in bfloat16"),
-    "cost of exp": Stage(0.6, "milliseconds with the highest accuracy; the peer has the default"),
+    "cost of exp": Stage(1, "milliseconds with the highest accuracy; the peer has the default"),
     "single calls": Stage(3, "milliseconds"),
     "block sizes": Stage(1.3, "milliseconds of the kernel with each tuning"),
 }
