@@ -18,7 +18,7 @@ examples: demo
 test: $(VENV)/has-test
 	$(RUN) -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
 
-test-all: export JAXACT_TEST_INTERPRETERS = 1
+test-all: export JAXACT_TEST_ALL = 1
 test-all: test
 
 lint: $(VENV)/has-lint

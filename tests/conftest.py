@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 
@@ -17,7 +18,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
 from jaxact_kernels.tuning import Tuning, tuning  # noqa: E402
-from support import ROUTES, library  # noqa: E402
+from support import ROUTES, RUNS_ALL, library  # noqa: E402
 
 # CI runs the XLA route's tests once more in the spellings for a GPU's compute capability.
 tuning.set(Tuning(xla_as_on_gpu=os.environ.get("JAXACT_TEST_XLA_AS_ON_GPU")))
@@ -31,6 +32,18 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """`make test` samples the costly cross products, and `make test-all` runs them whole."""
+    seen, kept, left_out = collections.Counter(), [], []
+    for item in items:
+        stride = item.get_closest_marker("one_in", pytest.mark.one_in(1).mark).args[0]
+        is_sampled = seen[item.function] % stride == 0 and not item.get_closest_marker("slow")
+        (kept if RUNS_ALL or is_sampled else left_out).append(item)
+        seen[item.function] += 1
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
 
 
 @pytest.fixture(params=ROUTES)

@@ -25,6 +25,7 @@ needs_gpu_kernels = pytest.mark.skipif(
 needs_nnx = pytest.mark.skipif(
     jax.__version_info__ >= (0, 12, 2), reason="flax.nnx needs JAX below 0.12.2"
 )
+RUNS_ALL = bool(os.environ.get("JAXACT_TEST_ALL"))
 ON_ACCELERATOR = jax.default_backend() != "cpu"
 on_cpu_only = pytest.mark.skipif(ON_ACCELERATOR, reason="tests the CPU kernel")
 merges_in_a_tree = pytest.mark.skipif(
@@ -35,7 +36,7 @@ INTERPRETERS = [pytest.param("interpret_gpu", marks=needs_gpu_kernels), "interpr
 KERNEL_ROUTES = ["pallas"] if ON_ACCELERATOR else INTERPRETERS
 ROUTES = ["xla", "pallas"] if ON_ACCELERATOR else ["xla", "llvm"]
 # The interpreters are slow. They always run the kernels' own tests, and on request all the others.
-if os.environ.get("JAXACT_TEST_INTERPRETERS") and not ON_ACCELERATOR:
+if RUNS_ALL and not ON_ACCELERATOR:
     ROUTES += INTERPRETERS
 DTYPES = ["float32", "bfloat16", "float16"]
 # For tests of the maths, which unoptimised machine code checks as well, in half the time.

@@ -91,7 +91,9 @@ def _gpus(ctx: mlir.LoweringRuleContext) -> list[Any]:
 
 def _run(operation: Operation, route: Route, target: Target, *arguments: Array) -> list[Array]:
     assert route.backend is not None
-    job = backends.Job(route.backend, operation.program, operation.call.axes, tuning.get())
+    job = backends.Job(
+        route.backend, operation.program, operation.call.axes, tuning.get(), operation.call.segments
+    )
     operands = dict(zip(operation.names, arguments, strict=True))
     if route.is_interpreted:
         # The interpreters' effects cannot pass through a lowering rule, but a callback can.

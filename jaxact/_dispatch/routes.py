@@ -59,8 +59,6 @@ def choose(operation: Operation, operands: Sequence[ShapedArray], target: Target
         return Choice(route, "requested")
     if operation.transposed:
         return Choice(Route.XLA, "forward-mode tangents have no kernel")
-    if operation.call.segments:
-        return Choice(Route.XLA, "segments have no kernel")
     shape = operation.shape(operands)
     obstacle = _chip_obstacle(route, target) or _operand_obstacle(route, operands, shape, operation)
     if obstacle and request.is_strict:
@@ -144,7 +142,7 @@ def _operand_obstacle(
         if jnp.issubdtype(operand.dtype, jnp.floating) and operand.dtype not in dtypes:
             names = ", ".join(jnp.dtype(each).name for each in dtypes)
             return f"the kernel takes {names}, and not {operand.dtype}"
-    if operation.program.maxima and route is not Route.LLVM:
+    if (operation.program.maxima or operation.call.segments) and route is not Route.LLVM:
         return f"there is no Pallas kernel for {operation.call.function.name}"
     if any(map(jax.export.is_symbolic_dim, shape)):
         return "the kernels need a shape that is not symbolic"

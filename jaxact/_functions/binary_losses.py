@@ -17,8 +17,8 @@ from jaxact._rows.derivatives import Backward, differentiable
 from jaxact._rows.sharding import on_shards
 from jaxact_kernels.maths.precision import widen, working_dtype
 from jaxact_kernels.maths.series import exp_remainder
-from jaxact_kernels.xla.cpu_elementwise import exp_of_nonpositive, in_one_loop, log1p_of_fraction
-from jaxact_kernels.xla.logarithms import log
+from jaxact_kernels.xla.cpu_elementwise import exp_of_nonpositive, in_one_loop
+from jaxact_kernels.xla.logarithms import log, log1p_of_fraction
 
 
 def sigmoid_binary_cross_entropy(

@@ -1,7 +1,8 @@
 """`logmeanexp`."""
 
+from typing import Any
+
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -11,12 +12,12 @@ from jaxact._arguments.logits import as_logits
 from jaxact._dispatch.call import Call, RowFunction
 from jaxact._dispatch.settings import Implementation
 from jaxact._functions.complex import check_complex_call
+from jaxact._rows.derivatives import differentiable
 from jaxact._rows.records import Logits
 from jaxact._rows.sharding import on_shards
 from jaxact._rows.statistics import log_normaliser, statistics
 from jaxact_kernels.maths.mean import MeanStatistics
 from jaxact_kernels.maths.precision import narrow
-from jaxact_kernels.xla.logarithms import log, log1p
 
 _LOGMEANEXP = RowFunction("logmeanexp")
 
@@ -65,11 +66,13 @@ def _logmeanexp(static: tuple[Settings, bool], x: ArrayLike, where: ArrayLike | 
 
 
 def _on_shard(call: Call, logits: Logits) -> Array:
-    values = statistics(call, logits, MeanStatistics())
-    total, constant = log_normaliser(values), jax.lax.stop_gradient(values)
-    assert constant.deficit is not None and constant.class_count is not None
-    count = jnp.maximum(constant.class_count, 1.0)
-    deficit, mean = constant.deficit / count, (1.0 + constant.rest) / count
-    value = constant.max + jnp.where(deficit > -0.5, log1p(deficit), log(mean))
-    # The derivatives are logsumexp's, since the two differ by a constant.
-    return jnp.where(jnp.isfinite(total), value + (total - jax.lax.stop_gradient(total)), total)
+    values = statistics(call, logits, MeanStatistics(is_part=bool(call.axis_name)))
+    return _with_derivatives_of(
+        None, (jax.lax.stop_gradient(values.log_mean), log_normaliser(values))
+    )
+
+
+# The derivatives are logsumexp's, since the two differ by a constant.
+_with_derivatives_of: Any = differentiable(
+    lambda _, both: both[0], lambda _, step: (None, step.cotangents)
+)

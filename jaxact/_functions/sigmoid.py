@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from jaxact._arguments.arrays import as_jit_argument
 from jaxact._functions.elementwise import Elementwise, compiled_elementwise, with_slope
 from jaxact_kernels.maths.series import expm1, log1p_small, twice_atanh
-from jaxact_kernels.xla.cpu_elementwise import exp_of_nonpositive, in_one_loop, log1p_of_fraction
-from jaxact_kernels.xla.logarithms import log
+from jaxact_kernels.xla.cpu_elementwise import exp_of_nonpositive, in_one_loop
+from jaxact_kernels.xla.logarithms import log, log1p_of_fraction
 
 
 def _softplus_value(x: Array) -> Array:

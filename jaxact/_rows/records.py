@@ -32,6 +32,7 @@ class RowStatistics(NamedTuple):
     other_weight: Array | None = None
     class_count: Array | None = None
     deficit: Array | None = None
+    log_mean: Array | None = None
     label_logit: Array | None = None
 
 

@@ -27,7 +27,7 @@ from jaxact_kernels.maths.statistics_gradient import (
     gradient_factors,
 )
 from jaxact_kernels.xla import kernel as xla
-from jaxact_kernels.xla.logarithms import log1p
+from jaxact_kernels.xla.logarithms import log, log1p
 
 NORMALISER = Statistics()
 WITH_MEAN_GAP = Statistics(mean_gap=True)
@@ -160,7 +160,8 @@ def whole_rows(
     own = values
     if call.axis_name:
         row = as_tile(inverse_temperature=inverse_temperature)
-        values = program.finish(row, merge_shards(program, call, row, program.resume(own)))
+        merged = merge_shards(program, call, row, program.resume(own))
+        values = dataclasses.replace(program, log=log).finish(row, merged)
         if labels:
             values["label_logit"] = shard_total(own["label_logit"], call)
     if program.weighting:

@@ -24,10 +24,15 @@ class Job(NamedTuple):
     program: RowProgram
     axes: tuple[int, ...]
     tuning: Tuning
+    segments: int | None = None  # how many, if the rows are segments, which only the CPU takes
 
 
 def run(job: Job, operands: Tile, capability: str | None = None, interpret: bool = False) -> Tile:
     """The outputs of the job's program. `capability` is that of the GPU, if it is known."""
+    if job.segments:
+        from jaxact_kernels.cpu import segments
+
+        return segments.run(job.program, operands, job.axes[0], job.segments, job.tuning)
     if job.backend is Backend.CPU:
         from jaxact_kernels.cpu import kernel as cpu
 

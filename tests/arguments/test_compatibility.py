@@ -91,6 +91,7 @@ def test_wide_integer_labels_do_not_widen_a_loss():
         lambda x: label_loss(x, jnp.ones(x.shape[0], int), where=x > -4, label_smoothing=0.1),
     ],
 )
+@pytest.mark.one_in(3)
 def test_export_with_symbolic_rows_and_classes(function):
     step = jax.jit(jax.value_and_grad(lambda x: jnp.sum(function(x) ** 2)))
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, classes"), "float32")

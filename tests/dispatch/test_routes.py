@@ -114,6 +114,7 @@ def test_an_auto_mesh_takes_xla_and_says_how_to_reach_the_kernels():
 @pytest.mark.parametrize(
     "name", ["softmax+options", "logsumexp+options", "label_loss+options", "kl"]
 )
+@pytest.mark.one_in(4)
 def test_export_with_a_symbolic_batch(name):
     step, specs = shaped_step(name, (*jax.export.symbolic_shape("batch"), 40), "float32", "auto")
     exported = jax.export.export(jax.jit(step), platforms=["cpu", "cuda", "tpu"])(*specs)

@@ -44,6 +44,7 @@ def doubling_einsum():
         ),
     ],
 )
+@pytest.mark.one_in(3)
 def test_linen_outputs_sown_weights_and_gradients(settings, mask):
     @quick_jit
     def both(x):

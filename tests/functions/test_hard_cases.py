@@ -55,6 +55,7 @@ def test_confident_rows_keep_their_digits(api, name):
 
 
 @pytest.mark.parametrize("name", [*CONFIDENT, "logsumexp"])
+@pytest.mark.one_in(3)
 def test_confident_rows_in_forward_mode_and_second_order(name):
     function = CONFIDENT.get(name, lambda lib, x: lib.logsumexp(x))
     x = array([17, 0.5, -1])
@@ -281,6 +282,7 @@ def test_hardmax():
 
 @pytest.mark.parametrize("rows", [2, 512])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.one_in(3)
 def test_every_pass_sees_the_same_rounding_of_a_callers_logits(api, route, rows, dtype):
     """XLA may skip a rounding to 16 bits for one reader of a value and not for another."""
     x = normal(0, (rows if route == "xla" else 2, 20), dtype, scale=3000)

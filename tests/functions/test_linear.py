@@ -38,6 +38,7 @@ def check(library, name, options, **settings):
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 @pytest.mark.parametrize("chunk_size", [2, (7, 16)])
+@pytest.mark.one_in(5)
 def test_every_option(reduction, chunk_size):
     check(
         jaxact,
@@ -66,6 +67,7 @@ def test_log_prob_and_entropy(api):
 
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+@pytest.mark.one_in(2)
 def test_padding_may_hold_anything(reduction):
     def total(hidden, weights):
         return loss(hidden, weights, LABELS, reduction=reduction, chunk_size=4).sum()
@@ -94,6 +96,7 @@ def test_a_single_token_and_a_stray_label():
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("reduction", ["none", "sum"])
+@pytest.mark.one_in(3)
 def test_many_chunks_lose_no_accuracy(reduction, dtype):
     hidden, weights = normal(0, (1024, 8), dtype, 1), normal(1, (8, 16), dtype, 1)
     labels = integers(2, (1024,), 16)
@@ -130,6 +133,7 @@ def compiled(reduction, tokens, tied=False):
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.one_in(3)
 def test_never_holds_all_the_logits(reduction, tied):
     temporary = compiled(reduction, 8191, tied).compile().memory_analysis().temp_size_in_bytes
     assert temporary < 8191 * 8192 * 4 / 10

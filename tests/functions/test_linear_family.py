@@ -39,6 +39,7 @@ def true_metrics(x, token_weights, class_weights):
 
 
 @pytest.mark.parametrize("form", ["mean", "none", "unfused"])
+@pytest.mark.one_in(3)
 def test_metrics(form):
     # Classes 3 and 40 tie, in different tiles, and a masked class would beat them.
     weights, bias = WEIGHTS.at[:, (3, 40)].set(0), BIAS.at[3].set(4).at[40].set(4).at[48].set(99)
@@ -89,6 +90,7 @@ def check(library, name, arguments, options, **settings):
 
 
 @pytest.mark.parametrize(("kind", "reduction"), [("kl", "mean"), ("js", "none")])
+@pytest.mark.one_in(2)
 def test_distillation_with_every_option(kind, reduction):
     options = {"bias": BIAS, "target_bias": BIAS[::-1], "token_weights": TOKEN_WEIGHTS}
     options |= {"temperature": jnp.float32(1.5), "soft_cap": jnp.float32(8)}
@@ -116,6 +118,7 @@ def test_a_divergence_keeps_its_digits_near_zero(kind):
     ("count", "reduction", "chunk_size"),
     [(2, "none", (4, 16)), (12, "mean", (7, 16)), (0, "sum", None)],
 )
+@pytest.mark.one_in(2)
 def test_the_sigmoid_head(count, reduction, chunk_size):
     options = {"bias": BIAS if count else jnp.float32(-2), "token_weights": TOKEN_WEIGHTS}
     options["pos_weight"] = uniform(7, (50,), low=0.5) if count == 2 else jnp.float32(3)

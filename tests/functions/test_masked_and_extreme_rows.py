@@ -173,6 +173,7 @@ def test_options_at_the_ends_of_their_range(options):
 
 
 @pytest.mark.parametrize("options", [{}, {"soft_cap": 4.0, "label_smoothing": 0.25}], ids=str)
+@pytest.mark.one_in(3)
 def test_logits_that_many_labels_share(api, options):
     labels = integers(1, (3, 4), 7).at[:, 0].set(-1).at[0, 1].set(-1)
     where = (uniform(2, (1, 4, 7)) > 0.2).at[..., 0].set(True)

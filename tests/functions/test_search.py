@@ -227,6 +227,7 @@ def laid_out(layout, function, inputs):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(("layout", "route"), LAYOUTS)
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.one_in(5 if ROUNDS == 1 else 1)
 def test_against_float64(name, layout, route):
     ours, step = functools.partial(FUNCTIONS[name], library(implementation=route)), None
     for seed in range(ROUNDS):

@@ -1,5 +1,6 @@
 """The segment functions, against float64."""
 
+import os
 from math import inf, nan
 
 import jax
@@ -12,6 +13,7 @@ import jaxact
 import reference
 from jaxact_benchmarks.collectives import collectives
 from support import (
+    ON_ACCELERATOR,
     assert_close,
     assert_matches,
     f64,
@@ -19,6 +21,7 @@ from support import (
     integers,
     normal,
     quick_jit,
+    tuned,
     uniform,
     with_gradients,
 )
@@ -36,8 +39,27 @@ def logits(dtype="float32"):
     return jnp.where((~MASK | (IDS < 0) | (IDS >= COUNT))[:, None], nan, x)
 
 
+@pytest.fixture(params=["xla"] if ON_ACCELERATOR else ["xla", "llvm"])
+def each_route(request):
+    with jaxact.use_implementation(request.param):
+        yield
+
+
+@pytest.mark.parametrize(("entries", "heads"), [(1003, 1), (777, 6), (601, 12)])
+def test_many_entries_in_parts(entries, heads):
+    x, ids = normal(0, (entries, heads), scale=1), integers(1, (entries,), 3)
+
+    def both(library):
+        return lambda x: (library.segment_softmax(x, ids, 2), library.segment_logsumexp(x, ids, 2))
+
+    with tuned(thread_elements=1):
+        assert_matches(both(jaxact), both(reference), x, noise=32)
+    routes = {each.route for each in jaxact.explain(both(jaxact), x)}
+    assert routes == {"llvm"} or ON_ACCELERATOR or "JAXACT_IMPLEMENTATION" in os.environ
+
+
 @pytest.mark.parametrize("name", NAMES)
-def test_matches_float64(name):
+def test_matches_float64(name, each_route):
     assert_matches(
         lambda x: getattr(jaxact, name)(x, IDS, COUNT, where=MASK),
         lambda x: getattr(reference, name)(x, IDS, COUNT, where=MASK[:, None]),
@@ -47,7 +69,7 @@ def test_matches_float64(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_segment_has_the_edge_cases_of_a_row(name):
+def test_a_segment_has_the_edge_cases_of_a_row(name, each_route):
     rows = jnp.array([[0, -inf, 1], [-inf] * 3, [0, inf, 1], [nan, 0, 1], [20, 0, 0]], "bfloat16")
     ids = np.tile(np.arange(5, dtype="uint8"), 3)
     dense = getattr(jaxact, name.removeprefix("segment_"))
@@ -61,7 +83,7 @@ def test_a_segment_has_the_edge_cases_of_a_row(name):
     assert_close(found, quick_jit(with_gradients(lambda x: dense(x, -1)))(rows))
 
 
-def test_a_long_segment_keeps_its_digits():
+def test_a_long_segment_keeps_its_digits(each_route):
     x, ids = uniform(0, (2**20,)), np.zeros(2**20, "int32")
     assert_close(jaxact.segment_softmax(x, ids, 1), np.exp(f64(x)) / np.exp(f64(x)).sum(), ulps=4)
 
@@ -73,7 +95,7 @@ def test_no_entries_and_no_segments():
 
 
 @pytest.mark.parametrize("axes", [(0, 0), (None, 0), (0, None)])
-def test_vmap_over_logits_and_ids(axes):
+def test_vmap_over_logits_and_ids(axes, each_route):
     x, ids = normal(0, (3, 8, 2)), integers(1, (3, 8), 4)
     x, ids = (each if axis == 0 else each[0] for each, axis in zip((x, ids), axes, strict=True))
 

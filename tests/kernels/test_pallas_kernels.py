@@ -61,6 +61,7 @@ def test_each_regime_is_what_its_name_says(regime):
 @pytest.mark.parametrize("name", ["softmax+options", "label_loss"])
 @pytest.mark.parametrize("regime", REGIMES)
 @pytest.mark.parametrize("route", KERNEL_ROUTES[:1])  # the TPU has its own regimes, in `tpu/`
+@pytest.mark.one_in(3)
 def test_regimes(api, name, regime):
     shape, changes = REGIMES[regime]
     data, arguments = inputs(name, shape)
@@ -72,6 +73,7 @@ def test_regimes(api, name, regime):
     "name",
     [n for n in CASES if n not in ("softmax", "softmax+options", "label_loss", "log_softmax")],
 )
+@pytest.mark.one_in(5)
 def test_every_program_carries_its_state_across_tiles(api, name):
     data, (x, *others) = inputs(name, (2, 2307))
     # Rising, so that the maximum moves at every step; and with whole tiles masked.
@@ -81,6 +83,7 @@ def test_every_program_carries_its_state_across_tiles(api, name):
 
 
 @pytest.mark.parametrize("width", [1, 10, 128, 129, 1000, 50257, 262144])
+@pytest.mark.one_in(3)
 def test_widths(api, width):
     x = normal(0, (1 if width > 10**5 else 3, width), "bfloat16")
     assert_close(api.softmax(x), in_float64(reference.softmax, x))

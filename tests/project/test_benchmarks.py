@@ -46,6 +46,7 @@ def test_the_command_writes_a_table_json_and_a_plot(tmp_path, monkeypatch, capsy
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.one_in(7)
 def test_each_function_agrees_with_its_peer(name):
     case = cases.Case(
         name, (2, 3, 40), "float32", "forward" if name == "hardmax" else "backward", masked=True
@@ -68,6 +69,7 @@ def test_each_function_agrees_with_its_peer(name):
         programs.sampling(1, 500),
     ],
 )
+@pytest.mark.one_in(4)
 def test_whole_programs_agree_with_their_peers(program):
     (record,) = whole_programs.run({"example": program}, seconds=0)
     assert set(record) - {"pallas"} == {"program", "jaxact", "peer", "speed-up"}, record

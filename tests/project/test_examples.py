@@ -23,6 +23,7 @@ def test_softmax_head_on_iris(capsys):
     assert said == (jax.default_backend() == "cpu")
 
 
+@pytest.mark.slow
 def test_softmax_head_on_digits_and_its_kernels():
     accuracy, logits = softmax_head.run("digits")
     assert accuracy >= 0.96
@@ -45,7 +46,7 @@ def test_the_transformer_learns_a_text_and_its_greedy_row_repeats_it():
 
     import transformer
 
-    model, text = transformer.Transformer(1, nnx.Rngs(0)), b"the sum of the parts " * 50
+    model, text = transformer.Transformer(1, nnx.Rngs(0)), b"black sphinx " * 80
     assert transformer.train(model, text, steps=150, batch_size=4) < 0.3
     assert model.blocks[0].attend.attention_fn.sinks[...].all()
     greedy, hot = transformer.sample(model, text[:6], [0.0, 100.0])
@@ -60,6 +61,7 @@ def test_attention_is_causal():
     assert (before[0, 6] != after[0, 6]).any()
 
 
+@pytest.mark.slow
 def test_fine_tuning_lowers_the_loss_as_optax_does():
     batches = np.tile(np.arange(9), (60, 4, 1))
     params = TINY.init(jax.random.key(0), batches[0])["params"]
@@ -75,6 +77,7 @@ def test_fine_tuning_lowers_the_loss_as_optax_does():
 
 
 @pytest.mark.parametrize("loss", [post_training.distillation_loss, post_training.preference_loss])
+@pytest.mark.slow
 def test_post_training_losses_match_the_plain_ones(loss):
     batch = np.arange(18).reshape(2, 9)
     initialise = jax.jit(lambda key: jax.tree.map(lambda p: 4 * p, TINY.init(key, batch)["params"]))

@@ -94,12 +94,14 @@ def check(name, function, mesh, rows, classes, kinds=ROW_COLLECTIVES):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("kind", [EXPLICIT, AUTO])
+@pytest.mark.one_in(3)
 def test_jit_with_rows_and_classes_sharded(kind, name):
     check(name, lambda d, a: CASES[name](jaxact, d, *a), make_mesh(kind), "data", "model")
 
 
 @pytest.mark.parametrize("name", [*SOME, "label_loss", "kl"])
 @pytest.mark.parametrize("kind", [EXPLICIT, AUTO])
+@pytest.mark.one_in(3)
 def test_jit_with_rows_sharded(kind, name):
     mesh = make_mesh(kind)
     check(name, lambda d, a: CASES[name](jaxact, d, *a), mesh, ("data", "model"), None)
@@ -117,6 +119,7 @@ def mapped(name, mesh, rows, classes, route="auto", **keywords):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.one_in(3)
 def test_axis_name_without_check_vma(name):
     mesh = make_mesh(AUTO)
     check(name, mapped(name, mesh, "data", "model", check_vma=False), mesh, "data", "model")
@@ -144,6 +147,7 @@ def test_partly_manual(kind, manual):
 
 @pytest.mark.parametrize("interpreter", INTERPRETERS)
 @pytest.mark.parametrize("name", ["softmax", "label_loss"])
+@pytest.mark.one_in(3)
 def test_kernels_run_on_each_shard(interpreter, name):
     mesh, lib = make_mesh(EXPLICIT), library(implementation=interpreter)
     classes = "model" if name == "label_loss" else None
@@ -153,6 +157,7 @@ def test_kernels_run_on_each_shard(interpreter, name):
 @pytest.mark.parametrize(
     "name", ["softmax+options", "logsumexp+options", "label_loss+options", "kl"]
 )
+@pytest.mark.one_in(3)
 def test_forward_mode_and_second_order_across_shards(name):
     mesh, (data, arguments) = make_mesh(AUTO), case_inputs(name)
 
@@ -191,6 +196,7 @@ def test_pmap_follows_the_convention_of_psum():
 
 
 @pytest.mark.parametrize("route", ["xla", "interpret_tpu"])
+@pytest.mark.one_in(2)
 def test_pmap_over_rows(route):
     x, softmax = normal(0, (8, 3, 4)), functools.partial(jaxact.softmax, implementation=route)
     found = jax.pmap(jax.grad(lambda x: weighted(softmax(x))), devices=jax.devices("cpu"))(x)
@@ -200,6 +206,7 @@ def test_pmap_over_rows(route):
 @pytest.mark.parametrize(
     ("classes", "route"), [(None, "xla"), ("model", "xla"), ("model", "interpret_tpu")]
 )
+@pytest.mark.one_in(3)
 def test_vmap_scan_and_remat_on_an_explicit_mesh(classes, route):
     x, labels, mesh = normal(0, (ROWS, WIDTH)), integers(1, (ROWS,), WIDTH), make_mesh(EXPLICIT)
 
@@ -252,6 +259,7 @@ def test_the_cpu_spellings_of_large_inputs_gather_nothing(kind, function):
 @pytest.mark.parametrize("kind", [EXPLICIT, AUTO])
 @pytest.mark.parametrize("classes", [None, "model"])
 @pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.one_in(3)
 def test_linear_head(kind, classes, reduction):
     tokens, features, mesh = (ROWS, 37), 5, make_mesh(kind)
     labels = integers(0, tokens, WIDTH).at[:4].set(-1)
@@ -290,6 +298,7 @@ HEADS = {
 
 @pytest.mark.parametrize("kind", [EXPLICIT, AUTO, "unchecked shard_map"])
 @pytest.mark.parametrize("name", HEADS)
+@pytest.mark.one_in(4)
 def test_the_other_heads(name, kind):
     labels = integers(0, (ROWS, 3), WIDTH).at[:2].set(-1)
     arguments = labels, normal(1, (ROWS, 3, 5), scale=1), normal(2, (5, WIDTH), scale=1)

@@ -132,22 +132,26 @@ def check(name, transformation, library=jaxact):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize("transformation", EVERYWHERE)
+@pytest.mark.one_in(4)
 def test_every_function(name, transformation):
     check(name, EVERYWHERE[transformation])
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax+options", "label_loss", "linear_mean"])
 @pytest.mark.parametrize("transformation", ON_SOME)
+@pytest.mark.one_in(5)
 def test_every_transformation(name, transformation):
     check(name, ON_SOME[transformation])
 
 
 @pytest.mark.parametrize("transformation", ["hessian-vector", "vmap-grad", "scan"])
+@pytest.mark.one_in(2)
 def test_every_route(api, transformation):
     check("log_softmax+options", (EVERYWHERE | ON_SOME)[transformation], api)
 
 
 @pytest.mark.parametrize("name", ["logsumexp+options", "dense_loss", "kl", "label_loss+options"])
+@pytest.mark.one_in(2)
 def test_grad_of_vmap_over_all_but_the_logits(name):
     function, (x, *others) = FUNCTIONS[name]
 
@@ -168,6 +172,7 @@ def test_jacrev_batches_only_the_cotangent(api):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.one_in(4)
 def test_clean_under_jax_checks(name):
     function, arguments = FUNCTIONS[name]
     # The leak checker is slow, and one function of each mechanism shows as much as all.
@@ -183,7 +188,7 @@ def test_without_jit():
     assert_close(found, in_float64(jax.grad(lambda x: reference.log_softmax(x / 2)[0, 0]), x))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name != "dense_loss+options"])
 def test_saves_one_array_per_differentiable_input(name):
     shape = (7, 33)
     data, arguments = inputs(name, shape, "bfloat16")

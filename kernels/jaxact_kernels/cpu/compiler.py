@@ -13,6 +13,7 @@ from jaxact_kernels.cpu.handler import define_handler
 from jaxact_kernels.cpu.panel import Buffer, ScratchSize
 from jaxact_kernels.cpu.plan import Walk
 from jaxact_kernels.cpu.processor import Processor, host
+from jaxact_kernels.cpu.segment_tasks import SegmentWalk, define_segment_tasks
 from jaxact_kernels.cpu.steps import Steps
 from jaxact_kernels.cpu.tasks import define_tasks
 
@@ -24,7 +25,7 @@ class Description(NamedTuple):
 
     title: str
     steps: Steps
-    walk: Walk
+    walk: Walk | SegmentWalk
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     processor: Processor
@@ -41,7 +42,8 @@ def generate(description: Description) -> tuple[str, str, ScratchSize]:
     title, steps, walk, inputs, outputs, processor = description
     module = ir.Module()
     module.triple = processor.triple
-    run_tasks, scratch = define_tasks(
+    define: Any = define_segment_tasks if isinstance(walk, SegmentWalk) else define_tasks
+    run_tasks, scratch = define(
         module, _HANDLER + "_tasks", steps, walk, inputs, outputs, processor
     )
     per_class = [each.name not in steps.row_results for each in outputs]

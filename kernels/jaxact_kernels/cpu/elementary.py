@@ -86,12 +86,16 @@ def exp(x: Node) -> Node:
     return where(large, scaled * 4.0, scaled)
 
 
-def tanh(x: Node) -> Node:
-    """`-m / (2 + m)` for `m = expm1(-2 * abs(x))`, with the sign of `x`."""
-    shifted, r = _reduced(abs(x) * -2.0)
+def expm1_of_gap(x: Node) -> Node:
+    """`exp(x) - 1` for `x <= 0`. All but its last steps are those of `exp_of_gap`."""
+    shifted, r = _reduced(x)
     power = _power_of_two(shifted)
     remainder = _polynomial(r, _FORMATS[x.dtype.itemsize].exp_coefficients[2:])
-    m = apply("fma", apply("fma", r * r, remainder, r), power, power - 1.0)
+    return apply("fma", apply("fma", r * r, remainder, r), power, power - 1.0)
+
+
+def tanh(x: Node) -> Node:
+    m = expm1_of_gap(abs(x) * -2.0)
     return apply("copysign", m / (m + 2.0), x)
 
 
@@ -107,4 +111,4 @@ def log(x: Node) -> Node:
     return where(x < float(np.finfo(x.dtype).tiny), not_positive, value)
 
 
-FUNCTIONS = {function.__name__: function for function in (exp_of_gap, exp, log, tanh)}
+FUNCTIONS = {function.__name__: function for function in (exp_of_gap, expm1_of_gap, exp, log, tanh)}

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxact_kernels.cpu.elementary import FUNCTIONS
 from jaxact_kernels.cpu.graph import Node, apply, constant, in_order, provided, where
-from jaxact_kernels.cpu.tracing import exp_of_gap_p, row_maximum, trace
+from jaxact_kernels.cpu.tracing import exp_of_gap_p, expm1_of_gap, row_maximum, trace
 from jaxact_kernels.maths.precision import working_dtype
 from jaxact_kernels.maths.program import RowProgram
 
@@ -66,7 +66,7 @@ class Pass:
     @property
     def unroll(self) -> int:
         """How many vectors to work on at once."""
-        return 4 if self.cost < 40 else 2 if self.cost < 80 else 1
+        return 4 if self.cost < 60 else 2 if self.cost < 120 else 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,12 +80,18 @@ COLUMN = provided("column", np.int32, per_class=True)
 
 
 @functools.cache
-def steps_of(program: RowProgram, inputs: tuple[Input, ...], reduce: bool, whole: bool) -> Steps:
+def steps_of(
+    program: RowProgram,
+    inputs: tuple[Input, ...],
+    reduce: bool,
+    whole: bool,
+    may_stash: bool = True,
+) -> Steps:
     """The program's reduction if `reduce`, its `emit` if not, and both if rows are `whole`.
 
     A reduction of part of a row returns its state, where a whole one returns its row outputs.
     """
-    program = dataclasses.replace(program, exp=exp_of_gap_p.bind)
+    program = dataclasses.replace(program, exp=exp_of_gap_p.bind, expm1=expm1_of_gap)
     tile = {each.name: each.node for each in inputs} | {"column": COLUMN}
     dtype = np.result_type(*(node.dtype for node in tile.values() if node.dtype.kind == "f"))
     visits: list[tuple[list[Reduction], dict[str, Node]]] = []
@@ -109,12 +115,12 @@ def steps_of(program: RowProgram, inputs: tuple[Input, ...], reduce: bool, whole
                 row_results = {name: tile[name] for name in program.row_outputs()}
         if program.class_outputs() and (whole or not reduce):
             visits.append(([], trace(program.emit, tile)))
-    passes, stashes = _passes(visits)
+    passes, stashes = _passes(visits, may_stash)
     return Steps(passes, row_results, stashes)
 
 
 def _passes(
-    visits: list[tuple[list[Reduction], dict[str, Node]]],
+    visits: list[tuple[list[Reduction], dict[str, Node]]], may_stash: bool
 ) -> tuple[tuple[Pass, ...], dict[str, np.dtype]]:
     """The passes, each loading the costly values that an earlier one has computed."""
     computed_in: dict[Node, int] = {}
@@ -123,7 +129,7 @@ def _passes(
 
     def is_reused(node: Node) -> bool:
         is_costly = node in computed_in and _cost(in_order([node])) > _FUNCTION_COST
-        return is_costly and node.dtype.kind == "f"
+        return may_stash and is_costly and node.dtype.kind == "f"
 
     for reductions, outputs in visits:
         roots = [*(each.term for each in reductions), *outputs.values()]

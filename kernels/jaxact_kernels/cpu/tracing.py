@@ -23,6 +23,13 @@ from jaxact_kernels.cpu.graph import (
 # Stands in a jaxpr for `RowProgram.exp`, whose argument is never positive. It is never run.
 exp_of_gap_p = Primitive("exp_of_gap")
 exp_of_gap_p.def_abstract_eval(lambda x: x)
+_expm1_of_gap_p = Primitive("expm1_of_gap")
+_expm1_of_gap_p.def_abstract_eval(lambda x: x)
+
+
+def expm1_of_gap(x: Any, _: Any) -> Any:
+    """The same for `RowProgram.expm1`."""
+    return _expm1_of_gap_p.bind(x)
 
 
 def row_maximum(dtype: Any) -> Node:

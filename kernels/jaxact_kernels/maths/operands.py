@@ -1,6 +1,6 @@
 """Every array that a row program can be given, declared once."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from jax import Array
@@ -70,6 +70,6 @@ def check_declared(names: Iterable[str]) -> None:
         raise TypeError(f"A row program takes no operand named {', '.join(unknown)}.")
 
 
-def main_operand(operands: Tile) -> str:
+def main_operand(operands: Container[str]) -> str:
     """The name of the operand whose dtype a program works from."""
     return "x" if "x" in operands else "y"

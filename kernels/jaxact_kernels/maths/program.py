@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxact_kernels.maths import series
 from jaxact_kernels.maths.operands import Tile
 from jaxact_kernels.maths.precision import lowest
 
@@ -48,6 +49,10 @@ class RowProgram:
 
     # Called on gaps only, which are never positive, so a back end may bring a cheaper one.
     exp: Callable[[Array], Array] = dataclasses.field(default=_exp, kw_only=True, repr=False)
+    # `exp(gap) - 1`, given the gap and its exponential.
+    expm1: Callable[[Array, Array], Array] = dataclasses.field(
+        default=series.expm1, kw_only=True, repr=False
+    )
     # A back end whose chip has a rough logarithm brings a better one.
     log: Callable[[Array], Array] = dataclasses.field(default=_log, kw_only=True, repr=False)
     # That of the class outputs, if not their operands'.

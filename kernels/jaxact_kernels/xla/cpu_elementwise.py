@@ -1,4 +1,4 @@
-"""Three elementwise steps that XLA's CPU compiler needs spelled in its own way.
+"""Two elementwise steps that XLA's CPU compiler needs spelled in its own way.
 
 Each workaround was timed on JAX 0.12.2, and is harmless from 0.10.2 on.
 """
@@ -11,16 +11,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad, mlir
 
-from jaxact_kernels.maths.series import EXP_COEFFICIENTS, LN2_HIGH, LN2_LOW, log1p_small, polynomial
-from jaxact_kernels.xla.by_platform import elementwise_primitive, lowering_of
+from jaxact_kernels.maths.series import EXP_COEFFICIENTS, LN2_HIGH, LN2_LOW, polynomial
+from jaxact_kernels.xla.by_platform import elementwise_primitive, is_large, lowering_of
 from jaxact_kernels.xla.inside_pallas import plain_inside_pallas
 from jaxact_kernels.xla.partitioning import is_auto_partitioned
 
 _LOG2_E = 1.4426950408889634
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float32's integer part in the low bits
 _ROUNDER_BITS = 0x4B400000
-# Under this many elements the plain spelling is as fast, and compiles sooner.
-_LEAST_ELEMENTS = 2**12
 _SHORT_ROW = 16
 
 
@@ -37,12 +35,8 @@ def exp_of_nonpositive(x: Array, for_backward: bool = False) -> Array:
     )
 
 
-def _is_large(x: Any) -> bool:
-    return not jax.export.is_symbolic_dim(x.size) and x.size >= _LEAST_ELEMENTS
-
-
 def _exp_on_cpu(x: Array, for_backward: bool) -> Array:
-    if not _is_large(x):
+    if not is_large(x):
         return jnp.exp(x)
     # Both floors give 0. They differ so that XLA cannot merge the two passes' exponentials.
     floor = -88.25 if for_backward else -88.0
@@ -54,19 +48,6 @@ def _exp_on_cpu(x: Array, for_backward: bool) -> Array:
     return polynomial(r, EXP_COEFFICIENTS) * power_of_two
 
 
-def log1p_of_fraction(x: Array) -> Array:
-    """`log1p(x)` for `0 <= x <= 1`.
-
-    The series is faster on a large array. But JAX counts its steps, and hands a call with over a
-    thousand to another thread, which takes several times as long as a small call itself.
-    """
-    return plain_inside_pallas(_log1p_p.bind, log1p_small, x)
-
-
-def _log1p_on_cpu(x: Array) -> Array:
-    return log1p_small(x) if _is_large(x) else jnp.log1p(x)
-
-
 def in_one_loop(x: Array) -> Array:
     """`x`. On the CPU, the arithmetic that leads to it becomes one vectorised loop."""
     return plain_inside_pallas(_in_one_loop_p.bind, lambda x: x, x)
@@ -75,18 +56,26 @@ def in_one_loop(x: Array) -> Array:
 def _lower_in_one_loop(ctx: mlir.LoweringRuleContext, value: Any) -> Any:
     kind: Any = ctx.avals_in[0]
     is_whole = not (any(kind.sharding.spec) or is_auto_partitioned(ctx))
-    is_large = _is_large(kind)
 
     def spelled(x: Array) -> Array:
         # This changes nothing, but XLA's vector library cannot take it and so stops here.
         # Otherwise it takes over the arithmetic on either side, and stores every operand.
         x = jax.lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
-        if is_whole and is_large and x.ndim > 1 and x.shape[-1] < _SHORT_ROW:
+        if is_whole and is_large(x) and x.ndim > 1 and x.shape[-1] < _SHORT_ROW:
             # LLVM vectorises only the innermost loop, so short rows run as one flat array.
-            return jax.lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
+            return _unfused(x.reshape(-1)).reshape(x.shape)
         return x
 
     return lowering_of(spelled)(ctx, value)
+
+
+def _unfused(flat: Array) -> Array:
+    """`flat`, in a way that ends the fusion that computes it."""
+    if jax.__version_info__ >= (0, 11) or flat.dtype.itemsize < 4:
+        return jax.lax.optimization_barrier(flat)
+    # JAX 0.10.2 drops that barrier before it fuses, but keeps a branch that one has hidden. Its
+    # 16-bit loops keep their rows either way.
+    return jax.lax.cond(jax.lax.optimization_barrier(True), lambda x: x, jnp.zeros_like, flat)
 
 
 _exp_p = elementwise_primitive(
@@ -94,12 +83,8 @@ _exp_p = elementwise_primitive(
     lambda x, for_backward: jnp.exp(x),
     cpu=lowering_of(_exp_on_cpu),
 )
-_log1p_p = elementwise_primitive(
-    "jaxact_log1p_of_fraction", log1p_small, cpu=lowering_of(_log1p_on_cpu)
-)
 _in_one_loop_p = elementwise_primitive("jaxact_in_one_loop", lambda x: x, cpu=_lower_in_one_loop)
 ad.defjvp(
     _exp_p, lambda tangent, x, for_backward: tangent * _exp_p.bind(x, for_backward=for_backward)
 )
-ad.defjvp(_log1p_p, lambda tangent, x: tangent / (1.0 + x))
 ad.deflinear2(_in_one_loop_p, lambda cotangent, _: [_in_one_loop_p.bind(cotangent)])

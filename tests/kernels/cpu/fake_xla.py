@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 
-from jaxact_kernels.cpu import compiler, ffi, kernel
+from jaxact_kernels.cpu import compiler, ffi, kernel, segments
 from jaxact_kernels.cpu.handler import Schedule
 
 _libc = ctypes.CDLL(None)
@@ -88,9 +88,12 @@ def call(launch, inputs, outputs, pool, plan=None):
     return _FUNCTION(loaded.address)(ctypes.addressof(frame))
 
 
-def prepared(program, inputs, axes, tuning):
+def prepared(program, inputs, axes, tuning, segment_count=None):
     """The first launch of a program, and outputs for it that hold NaN or -1."""
-    launch = kernel.prepare(program, inputs, axes, tuning, program.reduces)
+    if segment_count:
+        launch = segments.prepare(program, inputs, *axes, segment_count, tuning, program.reduces)
+    else:
+        launch = kernel.prepare(program, inputs, axes, tuning, program.reduces)
     outputs = {
         name: np.full(each.shape, -1 if each.dtype.kind == "i" else np.nan, each.dtype)
         for name, each in launch.outputs.items()
@@ -101,7 +104,7 @@ def prepared(program, inputs, axes, tuning):
 def run_tasks(launch, inputs, outputs, at_end, tasks=None):
     """Runs tasks on this thread, with scratch memory that touches an unreadable page."""
     described, loaded = launch.description, compiler.load(launch.description)
-    plan, tasks = launch.plan(loaded), tasks or range(launch.tasks.total)
+    plan, tasks = launch.plan(loaded), tasks or range(launch.tasks)
     scratch = guarded(np.zeros(Schedule.from_buffer(plan).scratch_bytes, np.uint8), at_end)
     arrays = [inputs[each.name] for each in described.inputs]
     arrays += [outputs[each.name] for each in described.outputs]

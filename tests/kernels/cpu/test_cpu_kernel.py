@@ -53,7 +53,7 @@ def test_each_regime_is_what_its_name_says(regime):
     x = jnp.zeros(REGIMES[regime])
     launch = plan_of(x, processor=Processor("x86_64", "", frozenset({"avx2"})), **SMALL)
     walk = launch.description.walk
-    assert (bool(walk.transposed_width), walk.is_long, launch.tasks.parts > 1) == (
+    assert (bool(walk.transposed_width), walk.is_long, not launch.whole_rows) == (
         regime == "transposed",
         regime in ("long", "in parts"),
         regime == "in parts",
@@ -62,11 +62,14 @@ def test_each_regime_is_what_its_name_says(regime):
 
 @pytest.mark.parametrize("regime", ["transposed", "in parts"])
 @pytest.mark.parametrize("name", [name for name in CASES if name + "+options" not in CASES])
+@pytest.mark.one_in(3)
 def test_every_program(name, regime):
     data, arguments = inputs(name, (35, 6) if regime == "transposed" else REGIMES[regime])
     with tuned(**SMALL):
+        # An option's gradient is a sum over the row, in which nearly all cancels.
+        noise = 128 if name == "softmax+options" else 32
         assert_matches(
-            bound(name, LLVM, data), bound(name, reference, data), *arguments, ulps=96, noise=32
+            bound(name, LLVM, data), bound(name, reference, data), *arguments, ulps=96, noise=noise
         )
 
 

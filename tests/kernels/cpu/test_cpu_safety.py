@@ -66,6 +66,24 @@ def test_no_access_outside_a_buffer(shape, axes, mask_shape, processor):
         jax.tree.map(np.testing.assert_array_equal, again, targets)
 
 
+@pytest.mark.parametrize("processor", sorted({"host", "sse"} & set(processors())))
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 37, 3), (1, 21, 12), (1, 1001, 2)])
+def test_no_access_outside_a_buffer_whatever_the_segment_ids(shape, processor):
+    ids = np.resize(np.int32([2, 0, -1, 1, 2**31 - 1]), (*shape[:2], 1))
+    inputs = {"x": np.asarray(normal(0, shape, "bfloat16")), "segment": ids}
+    choices = dataclasses.replace(SMALL, processor=processors()[processor])
+    launch, outputs = fake_xla.prepared(LogSoftmax(), inputs, (-2,), choices, segment_count=3)
+    for at_end in (False, True):
+        sources, targets = (
+            {name: fake_xla.guarded(array, at_end) for name, array in arrays.items()}
+            for arrays in (inputs, outputs)
+        )
+        fake_xla.run_tasks(launch, sources, targets, at_end)
+        assert all(np.isfinite(array.astype("float32")).all() for array in targets.values())
+        found = targets["max"].reshape(-1, shape[0], 3, shape[2]).max((0, 2))
+        np.testing.assert_array_equal(found, inputs["x"].astype("float32").max(1))
+
+
 @pytest.fixture
 def softmax_job():
     inputs = {"x": np.asarray(normal(0, (300, 100)))}
@@ -173,7 +191,7 @@ def test_offsets_past_two_to_the_32():
     x = np.zeros((2**16 + 1, 2**16), "bfloat16")  # untouched pages take no memory
     x[-1, -1] = 5
     launch, outputs = fake_xla.prepared(Statistics(), {"x": x}, (-1,), Tuning())
-    last = launch.tasks.total - 1
+    last = launch.tasks - 1
     fake_xla.run_tasks(launch, {"x": x}, outputs, True, range(last, last + 1))
     assert outputs["max"][-1] == 5
     assert_close(outputs["rest"][-1], [(2**16 - 1) * np.exp(-5)])

@@ -8,6 +8,7 @@ from row_cases import CASES
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("shape", [(1001, 3001), (1001, 50257)])
+@pytest.mark.one_in(5)
 def test_every_program_on_the_smallest_vmem(name, shape):
     checked_calls(name, shape, "float32", "TPU v4")
 
@@ -24,5 +25,6 @@ def test_every_program_on_the_smallest_vmem(name, shape):
     ],
 )
 @pytest.mark.parametrize("name", ["softmax", "label_loss+options"])
+@pytest.mark.one_in(7)
 def test_every_generation(name, shape, dtype, chip):
     checked_calls(name, shape, dtype, chip)

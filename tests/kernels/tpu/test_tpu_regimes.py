@@ -40,12 +40,12 @@ def test_a_loop_over_chunks_with_a_ragged_last_block_of_rows(api):
 
 
 def test_a_ragged_last_chunk_with_values_per_row_in_and_out(api):
-    data, (x, t) = inputs("log_softmax+options", (35, 601))
+    data, (x, *options) = inputs("log_softmax+options", (35, 601))
     # Rising, so that the maximum moves at every chunk; and with a whole chunk masked.
     x, data = jnp.sort(x), data._replace(where=data.where.at[0, :300].set(False))
     with tuned(block_elements=SMALL):
         assert planned(LogSoftmax(), x=x, where=data.where) == (32, 601, 256)
-        check(api, "log_softmax+options", data, [x, t])
+        check(api, "log_softmax+options", data, [x, *options])
 
 
 @pytest.mark.parametrize(
@@ -79,6 +79,7 @@ def test_rows_that_fill_vmem(api, shape, block):
 @pytest.mark.parametrize(
     ("mask_shape", "groups"), [((2, 1, 1100), (2, 9)), ((1, 9, 1100), (2, 9)), ((2, 9, 1), (18,))]
 )
+@pytest.mark.one_in(3)
 def test_broadcast_masks_and_groups_of_rows(api, mask_shape, groups):
     x, where = normal(0, (2, 9, 1100)), uniform(1, mask_shape) > 0.3
     t = uniform(2, (2, 9, 1), low=0.7, high=2.0)

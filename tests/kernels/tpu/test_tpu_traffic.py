@@ -17,6 +17,7 @@ def traffic(name, width, dtype, chip):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("width", [1024, 8193, 50257, 262144])
 @pytest.mark.parametrize("name", LEAST)
+@pytest.mark.one_in(3)
 def test_within_a_tenth_of_the_least(name, width, dtype):
     for found, least in zip(traffic(name, width, dtype, "TPU v5 lite"), LEAST[name], strict=True):
         assert least <= found <= 1.1 * least

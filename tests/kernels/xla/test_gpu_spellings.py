@@ -105,6 +105,7 @@ def test_the_pairwise_merge_finds_the_first_maximum():
         *((name, "7.5") for name in ("softmax+options", "label_loss+options", "kl")),
     ],
 )
+@pytest.mark.one_in(3)
 def test_values_and_gradients(name, capability):
     data, arguments = inputs(name, (3, 70))
     with tuned(xla_as_on_gpu=capability):

@@ -32,6 +32,7 @@ def logarithms(function, *types):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.one_in(3)
 def test_no_row_function_takes_the_chips(name):
     step, types = shaped_step(name, (8, 128), "float32", "auto")
     assert not logarithms(step, *types)
