@@ -174,6 +174,7 @@ def test_lowering_for_many_accelerators(platform, target, spec, implementation):
     assert "all_gather" not in text
 
 
+@pytest.mark.slow
 def test_a_second_process_hits_the_compilation_cache(tmp_path):
     script = """if True:
         import jax, jaxact, numpy as np

@@ -34,6 +34,7 @@ def check(name, library, shape, dtype="float32"):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.one_in(3)
 def test_matches_float64(api, route, name):
     inputs = [((2, 2, 300), "float32"), ((3, 1100), "bfloat16")]
     # The interpreters are slow, and their own tests take every case in float32.
@@ -63,6 +64,7 @@ def test_large_inputs_on_any_axes(axis):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.one_in(3)
 def test_float64_stays_float64(name):
     data, arguments = inputs(name, (3, 50))
     value = in_float64(bound(name, jaxact, data), *arguments)

@@ -53,6 +53,7 @@ def test_the_transformer_learns_a_text_and_its_greedy_row_repeats_it():
     assert greedy == text[:64] != hot
 
 
+@pytest.mark.slow
 def test_attention_is_causal():
     tokens = jnp.arange(8)[None]
     variables = TINY.init(jax.random.key(0), tokens)
