@@ -48,6 +48,11 @@ def test_the_mean_of_small_exponents(api, size):
         assert_close(api.logmeanexp(x, 1, where), expected, ulps=16)
 
 
+def test_the_mean_without_a_mask(api):
+    assert_close(api.logmeanexp(jnp.log(jnp.array([[1.0, 2.0], [3.0, 6.0]]))), log(3))
+    assert jaxact.logmeanexp(np.zeros((1, 0)), 1).tolist() == [-inf]
+
+
 def test_the_mean_counts_minus_infinity_but_not_a_masked_entry(api):
     x = jnp.array([[0, -inf, nan], [-inf, -inf, 0], [1, 2, 3], [0, inf, 0], [nan, 0, 0]])
     where = jnp.array([[1, 1, 0], [1, 1, 0], [0, 0, 0], [1, 1, 1], [1, 1, 1]])

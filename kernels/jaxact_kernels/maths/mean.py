@@ -50,5 +50,5 @@ class MeanStatistics(Statistics):
 
 
 def _counted(deficit: Array, tile: Tile) -> Tile:
-    count = jnp.ones((), deficit.dtype)
+    count = jnp.ones_like(deficit)
     return {"deficit": masked(deficit, tile, 0.0), "class_count": masked(count, tile, 0.0)}
