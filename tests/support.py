@@ -131,11 +131,19 @@ def with_gradients(function):
     return both
 
 
-def assert_matches(function, reference, *arguments, ulps=48, noise=8):
-    """Values and gradients agree with the reference in float64."""
+def assert_matches(function, reference, *arguments, ulps=48, noise=8, options_cancel=False):
+    """Values and gradients agree with the reference in float64.
+
+    With `options_cancel`, the gradients in all but the first argument are small sums of terms whose
+    sizes add up to about 1, and may be off by a few ULP of that.
+    """
     value, gradients = jax.jit(with_gradients(function))(*arguments)
     true_value, true_gradients = in_float64(with_gradients(reference), *arguments)
     assert_close(value, true_value, ulps)
+    if options_cancel:
+        for found, true in zip(gradients[1:], true_gradients[1:], strict=True):
+            np.testing.assert_allclose(found, true, ulps * EPS, 6 * EPS)
+        gradients, true_gradients = gradients[:1], true_gradients[:1]
     assert_close(gradients, true_gradients, ulps, noise)
 
 

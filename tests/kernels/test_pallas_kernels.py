@@ -66,7 +66,13 @@ def test_regimes(api, name, regime):
     shape, changes = REGIMES[regime]
     data, arguments = inputs(name, shape)
     with tuned(**SMALL, **changes):
-        assert_matches(bound(name, api, data), bound(name, reference, data), *arguments, noise=24)
+        assert_matches(
+            bound(name, api, data),
+            bound(name, reference, data),
+            *arguments,
+            noise=24,
+            options_cancel=name == "softmax+options",
+        )
 
 
 @pytest.mark.parametrize(

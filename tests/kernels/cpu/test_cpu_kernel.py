@@ -66,10 +66,13 @@ def test_each_regime_is_what_its_name_says(regime):
 def test_every_program(name, regime):
     data, arguments = inputs(name, (35, 6) if regime == "transposed" else REGIMES[regime])
     with tuned(**SMALL):
-        # An option's gradient is a sum over the row, in which nearly all cancels.
-        noise = 128 if name == "softmax+options" else 32
         assert_matches(
-            bound(name, LLVM, data), bound(name, reference, data), *arguments, ulps=96, noise=noise
+            bound(name, LLVM, data),
+            bound(name, reference, data),
+            *arguments,
+            ulps=96,
+            noise=32,
+            options_cancel=name == "softmax+options",
         )
 
 
