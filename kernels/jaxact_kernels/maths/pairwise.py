@@ -29,7 +29,7 @@ def state_of_no_class(program: RowProgram, tile: Tile) -> Tile:
     """The scalar state that changes no other when they merge."""
     neutral = {"x": -jnp.inf, "floor": -jnp.inf, "soft_cap": 1.0, "inverse_temperature": 1.0}
     scalars = {name: jnp.full((), neutral.get(name, 0), each.dtype) for name, each in tile.items()}
-    return state_of_each_class(program, scalars)
+    return state_of_each_class(program, scalars | {"where": jnp.bool_(False)})
 
 
 def merge_pair(program: RowProgram, one: Tile, other: Tile) -> Tile:

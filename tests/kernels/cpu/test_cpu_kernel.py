@@ -10,7 +10,7 @@ import pytest
 
 import jaxact
 import reference
-from jaxact_kernels.cpu import compiler, kernel
+from jaxact_kernels.cpu import compiler, kernel, segments
 from jaxact_kernels.cpu.processor import Processor
 from jaxact_kernels.maths.program import RowProgram
 from jaxact_kernels.maths.softmax import Softmax
@@ -232,6 +232,25 @@ def test_compiles_for_arm(triple, dtype):
         assembly = compiler.machine_code(compiler.generate(description)[1], arm, as_assembly=True)
         assert "fmla" in assembly
         assert "sfhf" not in assembly and "hfsf" not in assembly  # no call to a soft-float library
+
+
+@pytest.mark.parametrize("heads", [1, 16])
+def test_segments_compile_for_other_processors(heads):
+    operands = {"x": np.zeros((9, heads), jnp.bfloat16), "segment": np.zeros((9, 1), "int32")}
+    for processor, sign_of_vectors in [
+        (Processor("aarch64-unknown-linux-gnu", "generic", frozenset()), "fmla"),
+        (
+            Processor(
+                "x86_64",
+                "x86-64-v4",
+                frozenset({"avx2", "avx512bw", "avx512dq", "avx512vl", "avx512f"}),
+            ),
+            "zmm",
+        ),
+    ]:
+        call = segments.prepare(Softmax(), operands, -2, 3, Tuning(processor=processor), True)
+        text = compiler.generate(call.description)[1]
+        assert sign_of_vectors in compiler.machine_code(text, processor, as_assembly=True)
 
 
 def test_a_thousand_shapes_share_a_few_kernels():
