@@ -81,7 +81,7 @@ def train(model: Transformer, text: bytes, steps: int, batch_size: int = 16) -> 
         starts = random.integers(len(tokens) - CONTEXT, size=(count, 1))
         return tokens[starts + np.arange(CONTEXT + 1)].astype(np.int32)
 
-    adam = optax.adam(optax.cosine_decay_schedule(1e-2, steps), b2=0.95)
+    adam = optax.adam(optax.warmup_cosine_decay_schedule(0, 4e-3, steps // 10, steps), b2=0.95)
     optimiser = nnx.Optimizer(model, adam, wrt=nnx.Param)
     for _ in trange(steps, desc="training"):
         train_step(model, optimiser, draw(seen, batch_size))
