@@ -23,7 +23,7 @@ SHARED_MEMORY = {
 }
 _REDUCTION_SCRATCH = 2 << 10
 _ACCESS_BYTES = 16
-_MIXTURE_VECTOR = 4  # more classes at once make a Jensen-Shannon kernel spill
+_SERIES_VECTOR = 4  # more classes at once make a kernel with a series spill
 _PARTS_WORTH_A_SECOND_READ = 8
 
 
@@ -58,15 +58,17 @@ def make_plan(program: RowProgram, rows: Rows, choices: Tuning, capability: str)
     width = max(rows.width, THREADS)
     floats = [v for v in rows.per_class.values() if jnp.issubdtype(v.dtype, jnp.floating)]
     vector = _ACCESS_BYTES // min(value.dtype.itemsize for value in floats)
-    if "beta" in rows.per_row:
-        vector = min(vector, _MIXTURE_VECTOR)
+    if program.has_series:
+        vector = min(vector, _SERIES_VECTOR)
     while vector > 1 and _aligned_width(width, vector) < THREADS * vector:
         vector //= 2
     tiles = _aligned_width(width, vector) // (THREADS * vector)
     tile_bytes = vector * sum(value.dtype.itemsize for value in floats)  # for each thread
     mask_bytes = vector * (len(rows.per_class) - len(floats))
-    # A soft cap's tanh, or a mixture's logarithms, take so many registers that a step would spill.
-    step_bytes = choices.step_bytes // (2 if {"soft_cap", "beta"} & set(rows.per_row) else 1)
+    # A series, or a soft cap's tanh, takes so many registers that a step would spill.
+    step_bytes = choices.step_bytes // (
+        2 if program.has_series or "soft_cap" in rows.per_row else 1
+    )
     unroll = max(1, step_bytes // (tile_bytes + mask_bytes))
     if tiles <= unroll:
         return Plan(width, vector, unroll, steps=0, loose=tiles)

@@ -79,6 +79,7 @@ class JensenShannon(RowProgram):
 
     for_autodiff: bool = False
 
+    has_series = True
     revisits_rows = True
 
     def row_outputs(self) -> tuple[str, ...]:
@@ -107,6 +108,7 @@ class JensenShannonGradient(RowProgram):
 
     of_target: bool = False
 
+    has_series = True
     revisits_rows = True
 
     def class_outputs(self) -> dict[str, str]:

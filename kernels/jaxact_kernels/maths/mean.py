@@ -21,6 +21,8 @@ class MeanStatistics(Statistics):
 
     is_part: bool = False  # of a row, and so also returns what a merge needs
 
+    has_series = True
+
     def row_outputs(self) -> tuple[str, ...]:
         return (*super().row_outputs(), "log_mean") + ("deficit", "class_count") * self.is_part
 

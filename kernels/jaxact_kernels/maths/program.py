@@ -41,6 +41,8 @@ class RowProgram:
     # Whether it returns to each class after a reduction: its own, or the normaliser's before it.
     # Such a program is only ever given whole rows.
     revisits_rows: ClassVar[bool] = False
+    # Whether each class takes a long series, and so many registers.
+    has_series: ClassVar[bool] = False
     # Terms, never negative, of which the largest is kept in place of the sum.
     maxima: ClassVar[frozenset[str]] = frozenset()
     integer_outputs: ClassVar[frozenset[str]] = frozenset()  # the others are floats
