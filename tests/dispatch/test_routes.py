@@ -66,6 +66,7 @@ def test_only_an_eager_call_takes_the_cpu_kernel_at_any_size():
     assert routes(lambda: jaxact.softmax(X)) == ["llvm"]
 
 
+@pytest.mark.slow
 def test_the_environment_variable():
     script = "import jaxact; print(jaxact.explain(jaxact.logsumexp, 1.0))"
     assert "interpret_tpu" in run_python(script, JAXACT_IMPLEMENTATION="interpret_tpu")

@@ -135,6 +135,7 @@ def test_offsets_past_two_to_the_31():
         )
 
 
+@pytest.mark.slow
 def test_a_failure_in_the_interpreter_is_raised_and_survived():
     job, operands = Job(Backend.TPU, Softmax(), (-1,), Tuning()), {"x": np.zeros(4, "float32")}
     with pytest.raises(RuntimeError, match="NotImplementedError"):

@@ -33,6 +33,7 @@ from jaxact_benchmarks.row_truth import BY_ROWS
 pytestmark = pytest.mark.usefixtures("lenient")
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_table_json_and_a_plot(tmp_path, monkeypatch, capsys):
     arguments = ["--functions", "softmax", "--widths", "10", "--elements", "100", "--torch", "no"]
     monkeypatch.setattr(sys, "argv", ["benchmarks", *arguments, "--output", str(tmp_path)])

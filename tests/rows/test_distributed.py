@@ -30,6 +30,7 @@ SCRIPT = """if True:
 """
 
 
+@pytest.mark.slow
 def test_classes_sharded_over_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

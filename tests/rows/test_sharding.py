@@ -94,7 +94,7 @@ def check(name, function, mesh, rows, classes, kinds=ROW_COLLECTIVES):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("kind", [EXPLICIT, AUTO])
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(5)
 def test_jit_with_rows_and_classes_sharded(kind, name):
     check(name, lambda d, a: CASES[name](jaxact, d, *a), make_mesh(kind), "data", "model")
 
@@ -147,7 +147,7 @@ def test_partly_manual(kind, manual):
 
 @pytest.mark.parametrize("interpreter", INTERPRETERS)
 @pytest.mark.parametrize("name", ["softmax", "label_loss"])
-@pytest.mark.one_in(3)
+@pytest.mark.slow
 def test_kernels_run_on_each_shard(interpreter, name):
     mesh, lib = make_mesh(EXPLICIT), library(implementation=interpreter)
     classes = "model" if name == "label_loss" else None

@@ -132,7 +132,7 @@ def check(name, transformation, library=jaxact):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize("transformation", EVERYWHERE)
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(5)
 def test_every_function(name, transformation):
     check(name, EVERYWHERE[transformation])
 

@@ -273,6 +273,7 @@ def test_identical_layers_compile_once():
     assert len(set(names)) == 1
 
 
+@pytest.mark.slow
 def test_a_second_process_hits_the_cache_and_runs_the_right_kernel(tmp_path):
     script = """if True:
         import os, jax, jaxact, numpy as np

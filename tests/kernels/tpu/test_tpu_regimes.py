@@ -39,6 +39,7 @@ def test_a_loop_over_chunks_with_a_ragged_last_block_of_rows(api):
         check(api, "softmax", data, [x])
 
 
+@pytest.mark.slow
 def test_a_ragged_last_chunk_with_values_per_row_in_and_out(api):
     data, (x, *options) = inputs("log_softmax+options", (35, 601))
     # Rising, so that the maximum moves at every chunk; and with a whole chunk masked.
