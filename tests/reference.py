@@ -102,6 +102,8 @@ def softmax_focal_loss(logits, labels, where=None, gamma=2.0, class_weights=1.0,
         log_softmax(logits, -1, where, **options),
     )
     miss = jnp.where(chosen, 0.0, jnp.exp(log_p)).sum(-1, keepdims=True)
+    p = jnp.where(chosen, jnp.exp(log_p), 0.0).sum(-1, keepdims=True)
+    miss = jnp.where(p < 0.5, 1 - p, miss)
     focus = jnp.where(miss > 0, miss, 1.0) ** gamma
     return -jnp.where(chosen, class_weights * focus * _finite(log_p), 0.0).sum(-1)
 

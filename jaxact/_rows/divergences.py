@@ -20,7 +20,7 @@ from jaxact_kernels.maths.logits import is_empty
 from jaxact_kernels.maths.operands import Tile
 from jaxact_kernels.maths.program import RowProgram
 from jaxact_kernels.xla import kernel as xla
-from jaxact_kernels.xla.logarithms import log
+from jaxact_kernels.xla.logarithms import log, log1p
 
 
 class Pair(NamedTuple):
@@ -62,7 +62,11 @@ def _compared(pair: Pair, model: Tile, target: Tile) -> Tile:
 def _composed(call: Call, pair: Pair) -> Array:
     """The divergence under ordinary autodiff."""
 
-    program = Divergence() if pair.beta is None else JensenShannon(for_autodiff=True, log=log)
+    program = (
+        Divergence()
+        if pair.beta is None
+        else JensenShannon(for_autodiff=True, log=log, log1p_small=log1p)
+    )
 
     def formula(model: Tile, target: Tile) -> Array:
         tile = _compared(pair, model, target)

@@ -5,6 +5,7 @@ import json
 import socket
 
 import numpy as np
+import pytest
 
 from support import run_python
 

@@ -5,6 +5,7 @@ from "x" and `q` from "target_x". Swapping them, and `beta` with `1 - beta`, lea
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ from jaxact_kernels.maths.logits import VANISHING_GAP, is_empty
 from jaxact_kernels.maths.operands import Tile
 from jaxact_kernels.maths.program import RowProgram
 from jaxact_kernels.maths.series import exp_remainder, expm1, log1p, log1p_small
+
+Elementwise = Callable[[Array], Array]
 
 
 class _Side(NamedTuple):
@@ -28,7 +31,9 @@ class _Side(NamedTuple):
     is_winner: Array
 
 
-def _compare(tile: Tile, program: RowProgram) -> tuple[_Side, _Side]:
+def _compare(
+    tile: Tile, program: RowProgram, log1p_small: Elementwise = log1p_small
+) -> tuple[_Side, _Side]:
     """The model's side and the target's. All is relative to the likelier, so nothing overflows."""
     exp, log = program.exp, program.log
     model, target, p, q, log_ratio = sides_of(tile, exp)
@@ -78,6 +83,8 @@ class JensenShannon(RowProgram):
     """
 
     for_autodiff: bool = False
+    # Autodiff needs one with a derivative rule: the series' second derivative is rough.
+    log1p_small: Elementwise = log1p_small
 
     has_series = True
     revisits_rows = True
@@ -86,7 +93,7 @@ class JensenShannon(RowProgram):
         return ("divergence",)
 
     def terms(self, tile: Tile) -> Tile:
-        model, target = _compare(tile, self)
+        model, target = _compare(tile, self, self.log1p_small)
         terms = {"divergence": model.term + target.term}
         return terms | {"overlap": model.overlap + target.overlap} if self.for_autodiff else terms
 
